@@ -27,16 +27,29 @@ def checksum(*tensors: torch.Tensor, dtype: torch.dtype = torch.float64) -> str:
     return state.hexdigest()
 
 
+class Bookmark:
+    """Where the global generators of torch, NumPy and Python stand."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.python, self.numpy, self.cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.cards = {card: torch.cuda.get_rng_state(card) for card in _cards(device)}
+
+    def go_back(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        for card, state in self.cards.items():
+            torch.cuda.set_rng_state(state, card)
+
+
 @contextmanager
 def preserved_state(device: torch.device) -> Iterator[None]:
-    """Put back the global generators of torch, NumPy and Python on the way out."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Put back the global generators on the way out."""
+    bookmark = Bookmark(device)
     try:
-        with torch.random.fork_rng(_cards(device), device_type="cuda"):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        bookmark.go_back()
 
 
 @contextmanager
@@ -87,3 +100,33 @@ def host_state() -> object:
     """The state of Python's and NumPy's global generators, to compare with a later one."""
     _, key, *position = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), position
+
+
+def scrambled(counters: torch.Tensor) -> torch.Tensor:
+    """SplitMix64's number at each of these places in its stream, as int64s. It is one to one."""
+    values = counters * _as_signed(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = _folded(values, shift) * _as_signed(multiplier)
+    return _folded(values, 31)
+
+
+def _folded(values: torch.Tensor, shift: int) -> torch.Tensor:
+    high_bits = (values >> shift) & (2 ** (64 - shift) - 1)  # torch's shift would copy the sign
+    return values ^ high_bits
+
+
+def _as_signed(word: int) -> int:
+    return word - 2**64
+
+
+@contextmanager
+def cudnn(**settings: bool) -> Iterator[None]:
+    """Change some of cuDNN's flags for a while. torch's own ``flags`` would reset all the others."""
+    before = {name: getattr(torch.backends.cudnn, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(torch.backends.cudnn, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(torch.backends.cudnn, name, value)

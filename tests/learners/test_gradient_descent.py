@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 from torchlt import losses
 from torchlt._ensemble import optimizers
-from torchlt._ensemble.probe import rehearse
+from torchlt._ensemble.batches import batch_rows
 from torchlt._ensemble.stacked import Stacked
-from torchlt._ensemble.training import batch_rows
+from torchlt._random import derive_seed
 from torchlt.learners import GradientDescent
 
 TRIALS, N, STEPS = 3, 14, 12
@@ -77,11 +77,12 @@ def assert_trains_as_alone(make, device, *, stacked, optimizer=optim.Adam, loss=
     x = torch.randn(TRIALS, N, 4, dtype=torch.float64, device=device)
     y = torch.rand(TRIALS, N, 1, dtype=torch.float64, device=device) if y is None else y.to(device)
     fits = GradientDescent(make_model, loss, steps=STEPS, optimizer=optimizer, batch_size=batch_size).fit(x, y, seed=7)
-    assert isinstance(fits, Stacked) == stacked and not fits.diverged.any()
+    assert isinstance(fits, Stacked) == stacked, fits.one_by_one
+    assert not fits.diverged.any()
     loss = copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
     for trial, model in enumerate(built[:TRIALS]):
         alone = optimizer(list(model.to(device).parameters()), lr=1e-2)
-        for rows in batch_rows(TRIALS, N, batch_size, STEPS, 7, x.device):
+        for rows in itertools.islice(batch_rows(TRIALS, N, batch_size or N, derive_seed(7, "fit"), x.device), STEPS):
             rows = slice(None) if rows is None else rows[trial]
 
             def closure(model=model, alone=alone, inputs=x[trial, rows], targets=y[trial, rows]):
@@ -124,13 +125,13 @@ STACKABLE = {
     "layer norm": lambda: mlp(nn.LayerNorm(6)),
     "convolution": lambda: mlp(nn.Unflatten(1, (2, 3)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()),
     "tied weights": tied,
+    "a layer used twice": lambda: mlp(layer := nn.Linear(6, 6), nn.Tanh(), layer),
     "frozen layer": lambda: mlp(nn.Linear(6, 6).requires_grad_(False)),
     "unused parameter": lambda: mlp(Lambda(lambda self, x: x, spare=nn.Parameter(torch.randn(2)))),
     "random buffer": lambda: mlp(Lambda(lambda self, x: x * self.gain, gain=nn.Buffer(torch.rand(6)))),
 }
 WIDTHS = itertools.cycle([2, 3, 3, 3, 3])
 UNSTACKABLE = {
-    "a layer used twice": lambda: mlp(layer := nn.Linear(6, 6), nn.Tanh(), layer),
     "parametrisation": lambda: mlp(nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))),
     "branch on values": lambda: mlp(Lambda(lambda self, x: x if x.sum() > 0 else -x)),
     "cumulative batch norm": lambda: mlp(nn.BatchNorm1d(6, momentum=None)),
@@ -214,7 +215,7 @@ def test_a_shared_backbone_is_left_as_it_was():
 
 
 def test_batches_cover_each_epoch_once():
-    rows = torch.cat(list(batch_rows(2, 12, 4, 6, 0, torch.device("cpu"))), 1).view(2, 2, 12)
+    rows = torch.cat(list(itertools.islice(batch_rows(2, 12, 4, 0, torch.device("cpu")), 6)), 1).view(2, 2, 12)
     assert (rows.sort().values == torch.arange(12)).all() and len(rows.flatten(0, 1).unique(dim=0)) == 4
 
 
@@ -228,8 +229,3 @@ def test_bad_recipes():
         GradientDescent(mlp, losses.ZeroOneLoss(0.0), steps=1).fit(*data)
     with pytest.raises(ValueError, match="lr="):
         GradientDescent(mlp, nn.MSELoss(), steps=1, optimizer=partial(optim.SGD, lr=0.5))
-
-
-def test_models_made_on_the_cpu_are_rehearsed_on_the_samples_device():
-    x, y = torch.zeros(8, 4, device="meta"), torch.zeros(8, 1, device="meta")
-    assert rehearse(mlp(), mlp(), x, y, nn.MSELoss(), nn.MSELoss(reduction="sum")).stackable

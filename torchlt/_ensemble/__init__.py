@@ -1,5 +1,6 @@
 """Training many copies of a module at once, each as it would train alone."""
 
-from torchlt._ensemble.training import Objective, Recipe
+from torchlt._ensemble.method import Objective
+from torchlt._ensemble.training import Recipe
 
 __all__ = ["Objective", "Recipe"]

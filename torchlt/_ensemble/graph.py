@@ -6,47 +6,47 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
-from torch import Tensor
-
-Step = Callable[[Tensor | None], None]
-"""One update, on these rows of each trial's sample or on all of them."""
 
 WARM_UP = 3
-"""Ordinary steps before capture: they create the optimiser's state, library handles and Triton kernels."""
+"""Ordinary calls before capture: they create library handles and workspaces."""
 
 
 class GraphedStep:
-    """Runs a step normally a few times, then captures it and replays it. Every call is one real update.
+    """Runs a step normally a few times, then captures it and replays it. Every call is one real step.
 
     A step that waits for the card, as a copy from the host does, cannot be captured, and goes on running normally.
     """
 
-    def __init__(self, step: Step, device: torch.device) -> None:
+    def __init__(self, step: Callable[[], None], device: torch.device) -> None:
         self.step, self.device = step, device
         self.stream = _side_stream(device)
         self.calls = 0
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.rows: Tensor | None = None
 
-    def __call__(self, rows: Tensor | None) -> None:
+    def __call__(self) -> None:
         self.calls += 1
-        with torch.cuda.device(self.device):
-            if self.graph is None:
-                with self._on_side_stream():
-                    if self.calls != WARM_UP:
-                        self.step(rows)
-                    elif not _waits_for_card(lambda: self.step(rows)):
-                        self._capture(rows)
-            else:
-                if self.rows is not None and rows is not None:
-                    self.rows.copy_(rows)
-                self.graph.replay()
+        if self.graph is not None:
+            self.graph.replay()
+            return
+        with torch.cuda.device(self.device), self._on_side_stream():
+            if self.calls != WARM_UP:
+                self.step()
+            elif not _waits_for_card(self.step):
+                self._capture()
 
-    def _capture(self, rows: Tensor | None) -> None:
-        self.rows = None if rows is None else rows.clone()
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
-            self.step(self.rows)
+    def _capture(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                self.step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                "this training step cannot be captured in a CUDA graph. Pass cuda_graph=False, in a new process, "
+                "since a failed capture can leave the card's generator unusable"
+            ) from error
+        self.graph = graph
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """Which optimisers may train stacked models, and carrying one over to them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 # Each entry moves by its own gradients alone. Adafactor, Muon and LBFGS couple entries, and so would couple trials.
 _ELEMENTWISE = {
@@ -19,25 +20,16 @@ _ELEMENTWISE = {
     optim.Rprop,
     optim.SGD,
 }
-_FUSED = {optim.Adam, optim.AdamW}
-_REPLAYABLE = {*_FUSED, optim.SGD}
+_FUSED = {optim.Adam, optim.AdamW, optim.SGD}
+_HOW = {"foreach", "fused", "capturable", "differentiable"}  # these choose a kernel, and leave the update as it is
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """A subclass, a hook or a replaced ``step`` could do anything, such as clipping by the norm."""
-    altered = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-    return type(optimizer) in _ELEMENTWISE and not altered
-
-
-def is_replayable(optimizer: optim.Optimizer) -> bool:
-    """Whether a CUDA graph of one step serves for all later ones."""
-    return type(optimizer) in _REPLAYABLE
-
-
-def declare_capture(optimizer: optim.Optimizer, capturing: bool) -> None:
-    """Adam refuses a capture without this flag, and warns of any other step with it. Its fused step is the same."""
-    for group in optimizer.param_groups if type(optimizer) in _FUSED else ():
-        group["capturable"] = capturing
+    # A scheduler wraps the step, only to note that it was called.
+    replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return type(optimizer) in _ELEMENTWISE and not replaced and not hooked
 
 
 def needs_closure(optimizer: optim.Optimizer) -> bool:
@@ -45,15 +37,26 @@ def needs_closure(optimizer: optim.Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def restack(optimizer: optim.Optimizer, stacked: Mapping[nn.Parameter, Tensor]) -> optim.Optimizer:
-    """The same optimiser, groups and settings, over the stacked counterparts of one model's parameters."""
-    kind: Callable[..., optim.Optimizer] = type(optimizer)
-    settings = {name: value for name, value in optimizer.defaults.items() if name in inspect.signature(kind).parameters}
-    faster = {}
-    if kind in _FUSED:
-        faster = {"fused": True, "foreach": None}
-    groups = [
-        {**group, **faster, "params": [stacked[parameter] for parameter in group["params"]]}
+def group_settings(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's learning rate and other settings as they are now, in plain numbers."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return value.item() if isinstance(value, Tensor) else value
+
+    return [
+        {name: plain(value) for name, value in group.items() if name in optimizer.defaults and name not in _HOW}
         for group in optimizer.param_groups
     ]
-    return kind(groups, **settings | faster)
+
+
+def like(optimizer: optim.Optimizer, groups: Sequence[list[Tensor]]) -> optim.Optimizer:
+    """An optimiser of the same kind and settings, with these tensors in its groups."""
+    kind: Callable[..., optim.Optimizer] = type(optimizer)
+    taken = inspect.signature(kind).parameters.keys() - _HOW
+    defaults = {name: value for name, value in optimizer.defaults.items() if name in taken}
+    if kind in _FUSED:
+        defaults["fused"] = True
+    settings = zip(group_settings(optimizer), groups, strict=True)
+    return kind([{**group, "params": tensors} for group, tensors in settings], **defaults)

@@ -46,12 +46,22 @@ class Network(HypothesisClass):
     """The sets {x : model(x) > 0} over all weights of ``make_model()``, which maps (n, dim) to a score for each point.
 
     No exact method exists. ``shattering.search`` trains a model for each labeling, in float64, for ``steps`` Adam
-    steps, and makes up to ``attempts`` fresh starts on those that fail.
+    steps, and makes up to ``attempts`` fresh starts on those that fail. ``cuda_graph=False`` turns CUDA graphs off.
     """
 
+    cuda_graph = True
+
     def __init__(
-        self, make_model: Callable[[], nn.Module], dim: int, *, steps: int = 300, lr: float = 0.05, attempts: int = 3
+        self,
+        make_model: Callable[[], nn.Module],
+        dim: int,
+        *,
+        steps: int = 300,
+        lr: float = 0.05,
+        attempts: int = 3,
+        cuda_graph: bool = True,
     ) -> None:
+        self.cuda_graph = cuda_graph
         self._make_model, self.dim = check_factory(make_model), as_integer(dim, "dim")
         self.steps, self.lr, self.attempts = (
             as_integer(steps, "steps"),
@@ -97,11 +107,13 @@ class Network(HypothesisClass):
     def _train(self, points: Points, wanted: Tensor, seed: int, attempt: int) -> Iterator[tuple[Tensor, Any, Tensor]]:
         """Yield some rows of labels, a model trained on each, and its scores."""
         optimizer, x = partial(torch.optim.Adam, lr=self.lr), points.values
-        recipe = Recipe(lambda: self._make_model().double(), optimizer, _LogLoss(), self.steps, None)
+        recipe = Recipe(
+            lambda: self._make_model().double(), optimizer, _LogLoss(), self.steps, cuda_graph=self.cuda_graph
+        )
         length = block_length(recipe.trial_bytes(x[0], wanted[0].double(), points.n), points.device)
         for number, labels in enumerate(wanted.split(length)):
             inputs = x.expand(len(labels), -1, -1)
-            fits = recipe.fit(inputs, labels.double(), derive_seed(seed, attempt, index=number))
+            fits = recipe.fit(inputs, labels.double(), derive_seed(seed, attempt, index=number * length))
             with torch.no_grad():
                 scores = fits(inputs).view_as(labels)
             yield labels, fits, scores
@@ -119,5 +131,5 @@ class _LogLoss:
     def objective(self, prediction: Tensor, target: Tensor) -> Tensor:
         return self.likelihood.reduced_nll(_scores(prediction), target, "sum")
 
-    def summed_objectives(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        return self.objective(predictions.flatten(0, 1), targets.flatten())
+    def loss_for(self, prediction: Tensor, target: Tensor) -> object:
+        return self.likelihood

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchlt._inputs import TensorLike, as_integer, as_tensor, require_finite
 from torchlt._predictors import Predictors
-from torchlt._random import seeded
+from torchlt._random import derive_seed, seeded
 
 
 class Learner(ABC):
@@ -34,6 +34,6 @@ class Learner(ABC):
             )
         require_finite(inputs, "x")
         require_finite(targets, "y")
-        seed = as_integer(seed, "seed", 0)
+        seed = derive_seed(as_integer(seed, "seed", 0), "fit")
         with seeded(seed, inputs.device):
             return self.fit_block(inputs, targets.to(inputs.device), seed)

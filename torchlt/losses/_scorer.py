@@ -120,18 +120,9 @@ class Scorer:
         value: Tensor = self._variant(None, prediction)(prediction, target)
         return value.mean() if value.ndim else value
 
-    def summed_objectives(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        """The sum of `objective` over a leading dimension of trials."""
-        kind = type(self.loss)
-        if kind in _ELEMENTWISE_REPLACEMENTS.values() and all(
-            buffer.ndim < 2 and buffer.numel() == 1 for buffer in self._buffers()
-        ):
-            # Every entry counts the same, so all trials go through one fused call.
-            prediction, target = self._align(predictions.flatten(0, 1), targets.flatten(0, 1))
-            total: Tensor = self._variant("sum", prediction)(prediction, target)
-            return total if self.loss.reduction == "sum" else total / predictions[0].numel()  # type: ignore[attr-defined]
-        total = torch.vmap(self.objective, randomness="different")(predictions, targets).sum()
-        return total
+    def loss_for(self, prediction: Tensor, target: Tensor) -> Loss:
+        """The very object that `objective` calls, which holds any state that the loss keeps."""
+        return self._variant(None, self._align(prediction, target)[0])
 
     def _buffers(self) -> list[Tensor]:
         return list(self.loss.buffers()) if isinstance(self.loss, nn.Module) else []

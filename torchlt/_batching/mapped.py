@@ -1,0 +1,58 @@
+"""A function of one trial's tensors, applied to many trials."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchlt._batching.calls import Unstackable
+from torchlt._batching.draws import Draws
+from torchlt._batching.interpreter import run_batched
+from torchlt._batching.python_state import PythonState
+from torchlt._batching.tape import Tape, record
+
+
+class Mapped:
+    """Like ``torch.vmap(function)`` without gradients, but it keeps fast layouts, and loops where it cannot batch.
+
+    ``roots`` are the objects that the function runs. It is recorded again when their Python state has changed.
+    ``scratch`` are tensors that it overwrites before it reads them.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], roots: Sequence[object], scratch: Sequence[Tensor] = ()
+    ) -> None:
+        self.function, self.roots, self.scratch = function, roots, scratch
+        self.tapes: dict[object, Tape | None] = {}
+        self.state: PythonState | None = None
+
+    @torch.no_grad()
+    def __call__(self, trials: int, values: Sequence[Tensor]) -> Tensor:
+        """Each of ``values`` has a first dimension of ``trials``, or of 1 if they share it."""
+        if self.state is None or self.state.change() is not None:
+            self.tapes.clear()
+            self.state = PythonState(self.roots, self.scratch)
+        device = values[0].device
+        kind = (torch.is_autocast_enabled(device.type), *((value.shape[1:], value.dtype) for value in values))
+        if kind not in self.tapes:
+            self.tapes[kind] = self._record([value[0].clone() for value in values], self.state)
+        if (tape := self.tapes[kind]) is not None:
+            draws = Draws(torch.randint(2**62, (trials,), device=device)) if tape.is_random else None
+            try:
+                with torch.autocast(device.type, enabled=False):  # any casts are on the tape
+                    (result,) = run_batched(tape, [*values, *(tensor[None] for tensor in self.scratch)], draws)
+                return result.expand(trials, *result.shape[1:])
+            except Unstackable:
+                self.tapes[kind] = None
+        values = [value.expand(trials, *value.shape[1:]) for value in values]
+        return torch.stack([self.function(*(value[trial].clone() for value in values)) for trial in range(trials)])
+
+    def _record(self, inputs: list[Tensor], state: PythonState) -> Tape | None:
+        try:
+            tape = record(lambda: [self.function(*inputs)], [*inputs, *self.scratch])
+        except Unstackable:
+            tape = None
+        if state.change() is None:
+            return tape
+        state.restore()
+        return None

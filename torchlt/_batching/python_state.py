@@ -1,0 +1,212 @@
+"""The Python state that users' code can reach, to tell whether it changes and to put it back."""
+
+import argparse
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
+_MOST_ITEMS = 1000  # a longer container holds data: we watch its items, but do not look inside them
+_MOST_BYTES = 2**20  # likewise a larger array, which is not copied
+_MISSING = object()
+
+
+class _Place(NamedTuple):
+    """Something that can change, with a function that tells whether it has and, if we may, one that undoes it."""
+
+    name: str
+    has_changed: Callable[[], bool]
+    undo: Callable[[], object] | None
+
+
+class PythonState:
+    """A snapshot of attributes, containers, closures, globals and small tensors, from ``roots`` outwards.
+
+    It looks inside users' own functions and objects, and inside any callable object. Generators of random numbers and
+    iterators are streams: they are watched, and go on from where they are. Tensors in ``ignored`` are left out.
+    """
+
+    def __init__(self, roots: Iterable[object], ignored: Iterable[Tensor] = ()) -> None:
+        self._places: list[_Place] = []
+        self._seen: dict[int, object] = {id(tensor): tensor for tensor in ignored}
+        self._waiting = deque((getattr(root, "__name__", type(root).__name__), root) for root in roots)
+        while self._waiting:
+            self._visit(*self._waiting.popleft())
+
+    def change(self, streams: bool = True) -> str | None:
+        """The name of something that is no longer as it was, if there is one."""
+        places = (place for place in self._places if streams or place.undo is not None)
+        return next((place.name for place in places if place.has_changed()), None)
+
+    def restore(self) -> None:
+        for place in self._places:
+            if place.undo is not None and place.has_changed():
+                place.undo()
+
+    def _visit(self, name: str, value: Any) -> None:
+        if isinstance(value, _PLAIN) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self._watch_tensor(name, value)
+        elif isinstance(value, np.ndarray):
+            if value.nbytes <= _MOST_BYTES:
+                old = value.copy()
+                self._watch(name, lambda: value.tobytes() != old.tobytes(), partial(np.copyto, value, old))
+        elif isinstance(value, dict):
+            self._watch_entries(name, value, None)
+        elif isinstance(value, list | deque | set | tuple):
+            self._watch_items(name, value)
+        elif (position := _stream_position(value)) is not None:
+            self._watch(name, lambda: _stream_position(value) != position, None)
+        elif isinstance(value, FunctionType):
+            self._watch_function(value)
+        elif isinstance(value, MethodType):
+            self._waiting += [(name, value.__self__), (name, value.__func__)]
+        elif isinstance(value, partial):
+            self._waiting += [(name, value.func), (name, value.args), (name, value.keywords)]
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._waiting.append((name, value.fget if isinstance(value, property) else value.__func__))
+        elif isinstance(value, type):
+            self._watch_class(value)
+        elif not isinstance(value, ModuleType) and (callable(value) or _is_users(type(value))):
+            self._waiting.append((name, type(value)))
+            self._watch_entries(type(value).__name__, getattr(value, "__dict__", {}), None)
+            for slot in getattr(value, "__slots__", ()):
+                self._watch_attribute(name, value, slot)
+
+    def _watch(self, name: str, has_changed: Callable[[], bool], undo: Callable[[], object] | None) -> None:
+        self._places.append(_Place(name, has_changed, undo))
+
+    def _watch_tensor(self, name: str, tensor: Tensor) -> None:
+        if tensor.is_inference() or torch.nn.parameter.is_lazy(tensor):
+            return
+        version = tensor._version
+        old = tensor.detach().clone() if tensor.numel() * tensor.itemsize <= _MOST_BYTES else None
+        self._watch(name, lambda: tensor._version != version, None if old is None else partial(tensor.data.copy_, old))
+
+    def _watch_entries(self, name: str, entries: dict[Any, Any], keys: Iterable[Any] | None) -> None:
+        """Watch some keys of a dictionary, or else all of it."""
+        if keys is None:
+            known = dict.fromkeys(entries)
+
+            def drop_new_keys() -> None:
+                for key in entries.keys() - known.keys():
+                    del entries[key]
+
+            self._watch(name, lambda: not entries.keys() <= known.keys(), drop_new_keys)
+        for key in list(entries if keys is None else keys):
+            old, label = entries[key], f"{name}.{key}".lstrip(".")
+            self._watch(
+                label,
+                partial(_differs, partial(entries.get, key, _MISSING), old),
+                partial(entries.__setitem__, key, old),
+            )
+            if keys is not None or len(entries) <= _MOST_ITEMS:
+                self._waiting.append((label, old))
+
+    def _watch_items(self, name: str, items: Any) -> None:
+        old = list(items)
+
+        def refill() -> None:
+            items.clear()
+            (items.update if isinstance(items, set) else items.extend)(old)
+
+        if not isinstance(items, tuple):
+            self._watch(name, lambda: len(items) != len(old) or not all(map(_is_same, items, old)), refill)
+        if len(old) <= _MOST_ITEMS:
+            self._waiting += [(name, item) for item in old]
+
+    def _watch_attribute(self, name: str, owner: object, attribute: str) -> None:
+        with suppress(AttributeError, ValueError):  # an empty slot or cell
+            old = getattr(owner, attribute)
+            self._watch(
+                name,
+                partial(_differs, partial(getattr, owner, attribute), old),
+                partial(setattr, owner, attribute, old),
+            )
+            self._waiting.append((name, old))
+
+    def _watch_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        cells: Iterable[tuple[str, CellType]] = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        if _is_installed(code.co_filename):  # it may still wrap a function of the user's
+            self._waiting += [(name, cell.cell_contents) for name, cell in cells if _holds_callable(cell)]
+            return
+        for name, cell in cells:
+            self._watch_attribute(name, cell, "cell_contents")
+        names = set(_names_in(code))
+        self._watch_entries("", function.__globals__, names & function.__globals__.keys())
+        self._watch_entries(function.__name__, vars(function), None)
+        self._waiting += [(function.__name__, function.__defaults__), (function.__name__, function.__kwdefaults__)]
+        for module in map(function.__globals__.get, names):
+            if isinstance(module, ModuleType) and not _is_installed(getattr(module, "__file__", None)):
+                self._watch_entries(module.__name__, vars(module), names & vars(module).keys())
+
+    def _watch_class(self, kind: type) -> None:
+        for base in filter(_is_users, kind.__mro__):
+            for attribute, value in vars(base).items():
+                if isinstance(value, FunctionType | staticmethod | classmethod | property):
+                    self._waiting.append((attribute, value))
+                elif not attribute.startswith("__"):
+                    self._watch_attribute(f"{base.__name__}.{attribute}", base, attribute)
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first is second or (isinstance(first, _PLAIN) and type(first) is type(second) and first == second)
+
+
+def _differs(read: Callable[[], object], old: object) -> bool:
+    return not _is_same(read(), old)
+
+
+def _holds_callable(cell: CellType) -> bool:
+    with suppress(ValueError):
+        return callable(cell.cell_contents)
+    return False
+
+
+def _stream_position(value: object) -> object:
+    """How far a stream has got, or ``None`` for anything else. An iterator does not say, so it counts as moving."""
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return repr(value.get_state())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate()
+    return object() if isinstance(value, Iterator | random.SystemRandom) else None
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+@cache
+def _is_installed(path: str | None) -> bool:
+    """Whether code is Python's, a library's or ours, and so not the user's own."""
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    ours = __file__.rpartition("_batching")[0]
+    return path is None or "site-packages" in path or path.startswith((*folders, ours, "<frozen"))
+
+
+@cache
+def _is_users(kind: type) -> bool:
+    if kind in (SimpleNamespace, argparse.Namespace) or kind.__module__ == "__main__":
+        return True
+    module = sys.modules.get(kind.__module__)
+    return module is None or not _is_installed(getattr(module, "__file__", None))

@@ -1,0 +1,173 @@
+"""A function of one trial's tensors, as a list of ATen calls that change nothing in place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from torchlt._batching.calls import Call, Recorder, Unstackable, aten, memory_of, tensors_in
+from torchlt._random import cudnn, host_state
+
+# Ways out of torch that make no ATen call.
+_EXITS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_", "__set__"}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+class Tape(NamedTuple):
+    """Any tensor of a call that is neither an input nor an earlier result is a constant, which all trials share."""
+
+    inputs: Sequence[Tensor]
+    calls: Sequence[Call]
+    outputs: Sequence[Tensor]
+
+    def replay(self, inputs: Sequence[Tensor], constants: Sequence[tuple[Tensor, Tensor]] = ()) -> list[Tensor]:
+        """The outputs for one trial with these inputs, and with a stand-in for each of ``constants``."""
+        values = {id(old): new for old, new in [*zip(self.inputs, inputs, strict=True), *constants]}
+        for call in self.calls:
+            args, kwargs = call.mapped(lambda tensor: values.get(id(tensor), tensor))
+            results = tensors_in(call.op(*args, **kwargs))
+            values.update(zip(map(id, call.outputs), results, strict=True))
+        return [values.get(id(output), output) for output in self.outputs]
+
+    def constants(self) -> list[Tensor]:
+        known = set(map(id, self.inputs))
+        found = []
+        for call in self.calls:
+            for tensor in call.inputs:
+                if id(tensor) not in known:
+                    known.add(id(tensor))
+                    found.append(tensor)
+            known.update(map(id, call.outputs))
+        return found + [output for output in self.outputs if id(output) not in known]
+
+    @property
+    def is_random(self) -> bool:
+        return any(call.is_random for call in self.calls)
+
+
+def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Tape:
+    """Call ``function``, which reads ``inputs`` and returns some tensors, and keep what it does.
+
+    An input that it changes in place has its new value on the tape only if it is returned too.
+    """
+    try:
+        # Fused kernels keep layouts and workspaces of their own, so we ask for the general ones.
+        with cudnn(enabled=False), sdpa_kernel(SDPBackend.MATH), watching(inputs) as calls:
+            outputs = function()
+        tape = Tape(inputs, [call for call in calls if call.outputs or call.written], outputs)
+        _check_memory(tape)
+        if any(call.written for call in tape.calls):
+            tape = _without_writes(tape)
+    except (Unstackable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a fault of the function's own comes up again when it is called plainly
+        raise Unstackable(f"cannot be recorded ({type(error).__name__})") from error
+    return _without_dead_calls(tape)
+
+
+@contextmanager
+def watching(inputs: Sequence[Tensor]) -> Iterator[list[Call]]:
+    """List the ATen calls, and then raise `Unstackable` if Python has seen anything that differs between trials."""
+    generators = host_state()
+    with _Exits() as exits, Recorder() as recorder:
+        yield recorder.calls
+    if host_state() != generators:
+        raise Unstackable("draws from NumPy or from Python's random module")
+    tensors = (tensor for call in recorder.calls for tensor in call.inputs + call.outputs)
+    if any(tensor.layout != torch.strided or tensor.is_complex() for tensor in tensors):
+        raise Unstackable("uses sparse or complex tensors")
+
+    varying = set(map(memory_of, inputs))
+    for call in recorder.calls:
+        if call.op is aten._is_all_true.default:  # torch's own checks of arguments, whose only effect is an error
+            continue
+        if call.is_random or not varying.isdisjoint(map(memory_of, call.inputs)):
+            if call.reads_values:
+                raise Unstackable("reads a tensor's values in Python, as item(), a branch or a boolean index does")
+            varying.update(map(memory_of, call.outputs + call.written))
+    for name, tensor in exits.tensors:
+        if memory_of(tensor) in varying:
+            raise Unstackable(f"takes a tensor's values out of torch, through {name}")
+
+
+def check_replay(tape: Tape, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
+    """Raise `Unstackable` unless the tape does on new inputs what the code does. It cannot see compiled extensions."""
+    device = inputs[0].device
+    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []), cudnn(enabled=False):
+        replayed = tape.replay([tensor.detach() for tensor in inputs])
+    with cudnn(enabled=False), sdpa_kernel(SDPBackend.MATH):
+        real = function()
+    if [tensor.shape for tensor in real] != [tensor.shape for tensor in replayed]:
+        raise Unstackable("does not do the same at each call")
+    pairs = [(ours, theirs.detach()) for ours, theirs in zip(replayed, real, strict=True) if not ours.equal(theirs)]
+    if not pairs:
+        return
+    rounding = max(torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps for t, _ in pairs)
+    ours, theirs = (torch.cat([t.flatten().double() for t in side]).nan_to_num() for side in zip(*pairs, strict=True))
+    if (ours - theirs).norm() > rounding**0.5 * theirs.norm():
+        raise Unstackable("does not do the same at each call, or computes outside torch")
+
+
+class _Exits(TorchFunctionMode):
+    """Lists the tensors whose memory Python reaches directly."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[tuple[str, Tensor]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name in _EXITS and (name != "__set__" or function.__self__ is Tensor.data):
+            self.tensors.append((".data" if name == "__set__" else f"{name}()", args[0]))
+        elif name in _FROM_LISTS:
+            lists = [value for value in args if isinstance(value, list | tuple)]
+            self.tensors += [(f"{name}()", tensor) for tensor in tensors_in(lists)]
+        elif function is functional.one_hot and (classes := (*args, *kwargs.values(), -1)[1]) > 0:
+            return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()  # torch's reads them
+        return function(*args, **kwargs)
+
+
+def _check_memory(tape: Tape) -> None:
+    """Constants must be what they seem: ordinary tensors that nothing writes to and nothing on the tape made."""
+    constants = tape.constants()
+    if any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in [*constants, *tape.inputs]):
+        raise Unstackable("uses a subclass of Tensor")
+    shared = {memory_of(tensor) for tensor in constants if tensor.numel()}
+    if not shared.isdisjoint(memory_of(tensor) for call in tape.calls for tensor in call.written):
+        raise Unstackable("writes to a tensor that is neither a parameter nor a buffer of the model")
+    made = set(map(memory_of, tape.inputs))
+    for call in tape.calls:
+        made.update(set(map(memory_of, call.outputs)) - set(map(memory_of, call.inputs)))
+    if not shared.isdisjoint(made):
+        raise Unstackable("reaches a tensor's memory through another tensor")
+
+
+def _without_writes(tape: Tape) -> Tape:
+    """The same function, with a new tensor in place of each write. Batching is then free to choose layouts."""
+    inputs, constants = [tensor.detach() for tensor in tape.inputs], tape.constants()
+
+    def replay(inputs: list[Tensor], stand_ins: list[Tensor]) -> list[Tensor]:
+        return tape.replay([tensor.clone() for tensor in inputs], list(zip(constants, stand_ins, strict=True)))
+
+    with torch.no_grad(), Recorder() as recorder:
+        outputs = torch.func.functionalize(replay)(inputs, constants)
+    if any(call.written for call in recorder.calls):
+        raise Unstackable("writes in place in a way that cannot be batched")
+    return Tape(inputs, recorder.calls, outputs)
+
+
+def _without_dead_calls(tape: Tape) -> Tape:
+    """Random calls stay, so that a replay takes the same numbers from the generator."""
+    needed = set(map(id, tape.outputs))
+    calls = []
+    for call in reversed(tape.calls):
+        if call.is_random or not needed.isdisjoint(map(id, call.outputs)):
+            needed.update(map(id, call.inputs))
+            calls.append(call)
+    return tape._replace(calls=calls[::-1])

@@ -1,0 +1,51 @@
+"""Training one trial as an ordinary loop would."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from torchlt._batching import PythonState
+from torchlt._ensemble import optimizers
+from torchlt._ensemble.batches import batch_rows
+from torchlt._ensemble.likeness import state_of
+from torchlt._ensemble.method import Method, reads_loss, trained_parameters
+from torchlt._predictors import Feed
+from torchlt._random import Bookmark, derive_seed, reseed
+
+
+def train_alone(
+    method: Method, model: nn.Module, roots: Sequence[object], x: Tensor, y: Tensor, seed: int, stops: Sequence[int]
+) -> Iterator[None]:
+    """Train ``model`` on one sample, pausing after each of ``stops`` steps.
+
+    The caller puts the Python state of ``roots`` back at each pause, and this trial's returns when it goes on.
+    """
+    reseed(derive_seed(0, "training", index=seed), x.device)
+    feed, trained = Feed(model), trained_parameters(model)
+    optimizer = method.make_optimizer(list(model.parameters()))
+    needs_closure = optimizers.needs_closure(optimizer)
+    scheduler = method.new_scheduler(optimizer, method.total_steps(len(x)))
+    takes_loss = scheduler is not None and reads_loss(scheduler)
+    batches = batch_rows(1, len(x), method.batch_length(len(x)), seed, x.device)
+
+    for start, stop in zip([0, *stops], stops, strict=False):
+        for _ in range(start, stop):
+            rows = next(batches)
+            inputs, targets = (x, y) if rows is None else (x[rows[0]], y[rows[0]])
+            backward = partial(method.backward, feed, trained, method.augmented(inputs), targets)
+            if needs_closure:
+                value = optimizer.step(backward)  # type: ignore[arg-type]
+            else:  # hooks that run before a step expect its gradients
+                value = backward()
+                optimizer.step()
+            if scheduler is not None:
+                scheduler.step(*[value] * takes_loss)
+        model.zero_grad()
+        if stop == stops[-1]:
+            break
+        generators, python = Bookmark(x.device), PythonState([*roots, model], state_of(model).values())
+        yield
+        generators.go_back()
+        python.restore()
+    yield
