@@ -9,31 +9,14 @@ import pytest
 import scipy.stats
 import torch
 from torch import nn, optim
-from torch.testing import assert_close
 
+from tests.learners.descent import TRIALS, Lambda, N, assert_trains_as_alone, mlp
 from torchlt import losses
 from torchlt._ensemble import optimizers
 from torchlt._ensemble.batches import batch_rows
-from torchlt._ensemble.stacked import Stacked
-from torchlt._random import derive_seed
 from torchlt.learners import GradientDescent
 
-TRIALS, N, STEPS = 3, 14, 12
-
-
-def mlp(*middle):
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), *middle, nn.Linear(6, 1))
-
-
-class Lambda(nn.Module):
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, x):
-        return self.function(self, x)
+pytestmark = pytest.mark.filterwarnings("ignore:trials train one by one")
 
 
 def count_calls(self, x):
@@ -64,40 +47,6 @@ def clipped(parameters, lr):
 def grouped(parameters, lr):
     decayed, others = ([p for p in parameters if (p.ndim > 1) == matrices] for matrices in (True, False))
     return optim.AdamW([{"params": decayed, "weight_decay": 0.5}, {"params": others, "weight_decay": 0}], lr=lr)
-
-
-def assert_trains_as_alone(make, device, *, stacked, optimizer=optim.Adam, loss=None, y=None, batch_size=5):
-    built = []
-
-    def make_model():
-        built.append(make().double())
-        return copy.deepcopy(built[-1])
-
-    loss = loss or nn.MSELoss()
-    x = torch.randn(TRIALS, N, 4, dtype=torch.float64, device=device)
-    y = torch.rand(TRIALS, N, 1, dtype=torch.float64, device=device) if y is None else y.to(device)
-    fits = GradientDescent(make_model, loss, steps=STEPS, optimizer=optimizer, batch_size=batch_size).fit(x, y, seed=7)
-    assert isinstance(fits, Stacked) == stacked, fits.one_by_one
-    assert not fits.diverged.any()
-    loss = copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
-    for trial, model in enumerate(built[:TRIALS]):
-        alone = optimizer(list(model.to(device).parameters()), lr=1e-2)
-        for rows in itertools.islice(batch_rows(TRIALS, N, batch_size or N, derive_seed(7, "fit"), x.device), STEPS):
-            rows = slice(None) if rows is None else rows[trial]
-
-            def closure(model=model, alone=alone, inputs=x[trial, rows], targets=y[trial, rows]):
-                alone.zero_grad()
-                value = loss(model(inputs), targets).mean()
-                value.backward()
-                return value
-
-            if isinstance(alone, optim.LBFGS):
-                alone.step(closure)
-            else:
-                closure()
-                alone.step()
-        assert_close(fits[trial].state_dict(), model.state_dict(), rtol=1e-6, atol=1e-7)
-        assert_close(fits(x)[trial], model.eval()(x[trial]), rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 dimension of trials. A `Program` records what that does in turn, and repeats it in buffers that are made once.
 """
 
-from torchlt._batching.calls import Unstackable
+from torchlt._batching.calls import Unstackable, is_recording
 from torchlt._batching.draws import Draws
 from torchlt._batching.interpreter import run_batched
 from torchlt._batching.mapped import Mapped
@@ -20,6 +20,7 @@ __all__ = [
     "Tape",
     "Unstackable",
     "check_replay",
+    "is_recording",
     "record",
     "run_batched",
     "watching",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 aten = torch.ops.aten
 _INDEXING = {aten.index.Tensor}
@@ -79,6 +79,11 @@ class Recorder(TorchDispatchMode):
         result = op(*args, **kwargs)
         self.calls.append(Call(op, args, kwargs, result))
         return result
+
+
+def is_recording() -> bool:
+    """Whether calls are being listed, with no torch.func transform in between."""
+    return isinstance(_get_current_dispatch_mode(), Recorder) and not torch._C._are_functorch_transforms_active()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

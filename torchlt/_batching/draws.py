@@ -50,7 +50,7 @@ class Draws:
             order = [0, *(dim for dim in memory_order(beside) if dim)]
         words = places.permute(order).contiguous() ^ with_rank(self.short_keys, like.ndim)
         words = words * _ODD[0]
-        words = (words ^ (words >> 15)) * _ODD[1]
+        words = (words ^ torch.bitwise_right_shift(words, words.new_full((), 15))) * _ODD[1]
         return unpermuted(words, order)
 
     def uniform(self, like: Tensor, beside: Tensor | None = None) -> Tensor:

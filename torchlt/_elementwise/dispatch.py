@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchlt import _fusion
+from torchlt._batching import is_recording
 from torchlt._elementwise import chunked
 from torchlt._elementwise.arguments import is_autocast, loss_dtype, loss_shape, plan_call, require_tensors
 from torchlt._elementwise.formula import Call, Formula, working_dtype
@@ -47,9 +48,17 @@ def apply(
                 return result
     else:
         call = plan_call(formula, reduction, dtype, autocast, *described)
+    return in_plain_torch(call, operands)
+
+
+def in_plain_torch(call: Call, operands: Sequence[Tensor]) -> Tensor:
+    """Evaluate with ordinary operations, which any transform can follow."""
     if can_check(operands):
-        formula.check([operand.detach() for operand in operands])
-    return formula.plain(operands, reduction, call.dtype)
+        call.formula.check([operand.detach() for operand in operands])
+    elif call.slopes == (0,) and not torch.compiler.is_compiling() and is_recording():
+        result: Tensor = _Recorded.apply(call, *operands)
+        return result
+    return call.formula.plain(operands, call.reduction, call.dtype)
 
 
 @lru_cache(maxsize=512)
@@ -125,6 +134,25 @@ class _OnePass(torch.autograd.Function):
         for position, gradient in zip(call.slopes, gradients, strict=True):
             results[2 + position] = gradient  # autograd sums a broadcast gradient, and casts it
         return tuple(results)
+
+
+class _Recorded(torch.autograd.Function):
+    """For a training step that is recorded and repeated. The slope's own formula takes a tenth of autograd's calls."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *operands: Tensor) -> Tensor:
+        ctx.call = call
+        ctx.save_for_backward(*operands)
+        return call.formula.plain(operands, call.reduction, call.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        call, operands = ctx.call, ctx.saved_tensors
+        if torch.is_grad_enabled():
+            (slope,) = _differentiable_gradients(call, operands, upstream)
+        else:
+            slope = call.formula.slope(call, operands, upstream)
+        return None, slope, *[None] * (len(operands) - 1)
 
 
 def _differentiable_gradients(call: Call, operands: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:

@@ -59,10 +59,24 @@ class Formula:
 
     def plain(self, operands: Sequence[Tensor], reduction: str, dtype: torch.dtype) -> Tensor:
         """Evaluate in ordinary torch operations, with NaN for an operand outside its domain."""
+        return reduce(self.function(*self._poisoned(operands, dtype)), reduction).to(dtype)
+
+    def slope(self, call: "Call", operands: Sequence[Tensor], upstream: Tensor) -> Tensor:
+        """The gradient in the prediction, in ordinary torch operations that autograd does not follow."""
+        args = [*self._poisoned(operands, call.dtype), upstream.to(working_dtype(call.dtype)) / call.divisor]
+        values: dict[Value, Tensor] = {symbols.operand(position): arg for position, arg in enumerate(args)}
+        (expression,) = self.expressions(len(operands), False, [0])
+        for step in symbols.schedule([expression]):
+            assert step.op is not None and step.op.cpu is not None
+            inputs = [values[arg] if arg in values else args[0].new_full((), arg) for arg in step.args]
+            values[step] = step.op.cpu(*inputs).to(args[0].dtype)
+        return values.get(expression, args[0].new_zeros(())).expand(call.shape)
+
+    def _poisoned(self, operands: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         args = [operand.to(working_dtype(dtype)) for operand in operands]
         for position, domain in self.domains.items():
             args[position] = domain.poison(args[position])
-        return reduce(self.function(*args), reduction).to(dtype)
+        return args
 
     def expressions(self, arity: int, with_value: bool, slopes: Sequence[int], brief: bool = False) -> list[Value]:
         """The value, if asked for, then the slopes in some operands, each times the extra operand ``arity``."""

@@ -6,6 +6,7 @@ vectors of examples, and flattening an image for a linear layer is free.
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,100 +26,123 @@ class _Window(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
 
-    @staticmethod
-    def of(weight: Tensor, *settings: list[int]) -> "_Window":
-        kernel = tuple(weight.shape[3:])
-        return _Window(kernel, *(tuple(values * len(kernel))[: len(kernel)] for values in map(list, settings)))
+    def spread(self, image: Tensor) -> Tensor:
+        """Patches (trials, channels, taps..., places..., examples): what each tap meets at each place."""
+        if not any(self.padding):
+            return self._over(image).contiguous()
+        padded = self._padded_zeros(image, image.shape[2:-1])
+        self._inside(padded).copy_(image)
+        return self._over(padded).contiguous()
 
-    def reach(self) -> list[int]:
-        return [(kernel - 1) * dilation for kernel, dilation in zip(self.kernel, self.dilation, strict=True)]
+    def fold(self, patches: Tensor, places: Sequence[int]) -> Tensor:
+        """The adjoint of `spread`: add each entry to the place that it would have come from."""
+        taps = list(itertools.product(*map(range, self.kernel)))
+        if len(taps) == 1 and max(self.stride) == 1 and not any(self.padding):
+            return patches[:, :, *taps[0]]
+        padded = self._padded_zeros(patches, places)
+        met = self._over(padded)
+        for tap in taps:  # taps overlap, so they are added one at a time
+            met[:, :, *tap].add_(patches[:, :, *tap])
+        return self._inside(padded)
 
-    def inside(self, padded: Tensor) -> Tensor:
-        """A padded image without its padding."""
+    def _padded_zeros(self, like: Tensor, places: Sequence[int]) -> Tensor:
+        sizes = [size + 2 * width for size, width in zip(places, self.padding, strict=True)]
+        return like.new_zeros(*like.shape[:2], *sizes, like.shape[-1])
+
+    def _inside(self, padded: Tensor) -> Tensor:
         places = [slice(width, size - width) for width, size in zip(self.padding, padded.shape[2:-1], strict=True)]
         return padded[:, :, *places]
 
-    def padded_zeros(self, like: Tensor, trials: int) -> Tensor:
-        places = [size + 2 * width for width, size in zip(self.padding, like.shape[2:-1], strict=True)]
-        return like.new_zeros(trials, like.shape[1], *places, like.shape[-1])
-
-    def over(self, padded: Tensor) -> Tensor:
-        """A view (trials, channels, taps..., places..., examples) of what each tap meets at each place."""
+    def _over(self, padded: Tensor) -> Tensor:
         axes = len(self.kernel)
-        for axis, (reach, stride, dilation) in enumerate(zip(self.reach(), self.stride, self.dilation, strict=True)):
-            padded = padded.unfold(2 + axis, reach + 1, stride)[..., ::dilation]
+        for axis, (kernel, stride, _, dilation) in enumerate(zip(*self, strict=True)):
+            padded = padded.unfold(2 + axis, (kernel - 1) * dilation + 1, stride)[..., ::dilation]
         return padded.movedim(tuple(range(-axes, 0)), tuple(range(2, 2 + axes)))
 
-    def patches(self, image: Tensor) -> Tensor:
-        if not any(self.padding):
-            return self.over(image.contiguous()).contiguous()
-        padded = self.padded_zeros(image, len(image))
-        self.inside(padded).copy_(image)
-        return self.over(padded).contiguous()
 
+class _Convolution:
+    """output = after.fold(filters @ before.spread(image)).
 
-def _by_group(value: Tensor, groups: int, columns: int) -> Tensor:
-    """A matrix for each group of each trial."""
-    return value.reshape(len(value) * groups, -1, columns)
+    Ordinarily ``before`` is the whole kernel and ``after`` does nothing. Where it moves less memory, the kernel's first
+    axis goes to ``after``: a 3 × 3 kernel then makes three copies of each side in place of nine of one.
+    """
 
+    def __init__(self, weight_shape: Sequence[int], settings: Sequence[list[int]], groups: int) -> None:
+        self.outputs, self.inputs, *kernel = weight_shape
+        self.groups, axes = groups, len(kernel)
+        whole = _Window(tuple(kernel), *(tuple(list(values) * axes)[:axes] for values in settings))
+        idle = _Window((1,) * axes, (1,) * axes, (0,) * axes, (1,) * axes)
+        taps, stride, padding, dilation = (field[0] for field in whole)
+        full_padding = (taps - 1) * dilation
+        inputs_for_each_tap = self.inputs * groups * math.prod(kernel[1:])
+        pays = inputs_for_each_tap + taps * self.outputs <= taps * inputs_for_each_tap
+        self.is_split = pays and stride == 1 and padding <= full_padding
+        self.before, self.after = whole, idle
+        if self.is_split:
+            self.before = _Window(*((rest[0], *own[1:]) for own, rest in zip(whole, idle, strict=True)))
+            first = (taps, 1, full_padding - padding, dilation)
+            self.after = _Window(*((own, *rest[1:]) for own, rest in zip(first, idle, strict=True)))
 
-def _convolved(site: Site, patches: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-    places = patches.shape[weight.ndim - 1 :]
-    if groups > 1:
-        patches, weight, bias = site.each(patches), site.each(weight), bias if bias is None else site.each(bias)
-    filters = _by_group(weight, groups, weight[0, 0].numel())
-    offsets = None if bias is None else _by_group(bias, groups, 1)
-    output = product(filters, _by_group(patches, groups, math.prod(places)), offsets)
-    return output.view(-1, weight.shape[1], *places)
+    def filters(self, weight: Tensor) -> Tensor:
+        """A matrix for each group of each trial."""
+        if self.is_split:
+            weight = weight.movedim(3, 2).flip(2)
+        return weight.reshape(len(weight) * self.groups, self.outputs // self.groups * self.after.kernel[0], -1)
+
+    def weight(self, filters: Tensor) -> Tensor:
+        """Undo `filters`."""
+        if not self.is_split:
+            return filters.reshape(-1, self.outputs, self.inputs, *self.before.kernel)
+        shape = (-1, self.outputs, self.after.kernel[0], self.inputs, *self.before.kernel[1:])
+        return filters.reshape(shape).flip(2).movedim(2, 3)
+
+    def matrices(self, patches: Tensor) -> Tensor:
+        columns = math.prod(patches.shape[2 + len(self.before.kernel) :])
+        return patches.view(len(patches) * self.groups, -1, columns)
 
 
 @rule(aten.convolution.default)
 def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    stride, padding, dilation, transposed, _, groups = settings
+    *geometry, transposed, _, groups = settings
     if transposed:
         return NotImplemented
-    window = _Window.of(weight, stride, padding, dilation)
-    patches = window.patches(x.movedim(1, -1))
+    if groups > 1:
+        x, weight = site.each(x), site.each(weight)
+    layer = _Convolution(weight.shape[1:], geometry, groups)
+    patches = layer.before.spread(x.movedim(1, -1))
     if site.is_read_again(0):  # as by a backward pass
-        site.memo[id(x), window] = x, patches  # x too, so that its id stays its own
-    return _convolved(site, patches, weight, bias, groups).movedim(-1, 1)
+        site.memo[id(x), layer.before] = x, patches  # x too, so that its id stays its own
+    at_once = bias is not None and not layer.is_split
+    offsets = site.each(bias).reshape(site.trials * groups, -1, 1) if bias is not None and at_once else None
+    parts = product(layer.filters(weight), layer.matrices(patches), offsets)
+    parts = parts.view(-1, layer.outputs, *layer.after.kernel, *patches.shape[weight.ndim - 1 :])
+    output = layer.after.fold(parts, site.call.result.shape[2:])
+    if bias is not None and not at_once:
+        output = output + bias.reshape(*bias.shape, *[1] * (output.ndim - 2))
+    return output.movedim(-1, 1)
 
 
 @rule(aten.convolution_backward.default)
 def _convolution_backward(site: Site, slope: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
-    stride, padding, dilation, transposed, _, groups, wanted = settings
+    *geometry, transposed, _, groups, wanted = settings
     if transposed:
         return NotImplemented
-    window = _Window.of(weight, stride, padding, dilation)
-    slope = site.each(slope).movedim(1, -1).contiguous()
-    columns = slope[0, 0].numel()
-    slopes: list[Tensor | None] = [None, None, None]
-    if wanted[2]:
-        slopes[2] = slope.flatten(2).sum(2)
-    if wanted[1]:
-        kept = site.memo.get((id(x), window))
-        patches = site.each(window.patches(x.movedim(1, -1)) if kept is None else kept[1])
-        sums = product(_by_group(slope, groups, columns), _by_group(patches, groups, columns).mT)
-        slopes[1] = sums.view(site.trials, *weight.shape[1:])
-    if wanted[0]:
-        slopes[0] = _input_slope(site, slope, x.movedim(1, -1), site.each(weight), window, groups).movedim(-1, 1)
+    layer = _Convolution(weight.shape[1:], geometry, groups)
+    slope = site.each(slope).movedim(1, -1)
+    parts = layer.after.spread(slope)
     # A kernel may return a gradient that nobody asked for.
-    return [
-        x.new_zeros(1, *recorded.shape) if value is None else value
-        for value, recorded in zip(slopes, site.call.result, strict=True)
-        if recorded is not None
-    ]
-
-
-def _input_slope(site: Site, slope: Tensor, image: Tensor, weight: Tensor, window: _Window, groups: int) -> Tensor:
-    filters = _by_group(weight, groups, weight[0, 0].numel())
-    parts = product(filters.mT, _by_group(slope, groups, slope[0, 0].numel()))
-    parts = parts.view(site.trials, image.shape[1], *window.kernel, *slope.shape[2:])
-    padded = window.padded_zeros(image, site.trials)
-    met = window.over(padded)
-    for tap in itertools.product(*map(range, window.kernel)):  # taps overlap, so they are added one at a time
-        met[:, :, *tap].add_(parts[:, :, *tap])
-    return window.inside(padded)
+    slopes = [None if recorded is None else recorded[None] for recorded in site.call.result]
+    if wanted[2]:
+        slopes[2] = slope.sum(list(range(2, slope.ndim)))
+    if wanted[1]:
+        kept = site.memo.get((id(x), layer.before))
+        patches = site.each(layer.before.spread(x.movedim(1, -1)) if kept is None else kept[1])
+        slopes[1] = layer.weight(product(layer.matrices(parts), layer.matrices(patches.contiguous()).mT))
+    if wanted[0]:
+        patches = product(layer.filters(site.each(weight)).mT, layer.matrices(parts))
+        patches = patches.view(site.trials, x.shape[2], *layer.before.kernel, *parts.shape[weight.ndim - 1 :])
+        slopes[0] = layer.before.fold(patches, x.shape[3:]).movedim(-1, 1)
+    return slopes
 
 
 def patch_bytes(tape: Tape) -> int:

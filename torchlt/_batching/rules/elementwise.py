@@ -1,5 +1,6 @@
 """Elementwise calls and reductions, which work in any layout and keep it."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -31,9 +32,9 @@ def is_elementwise(op: OpOverload) -> bool:
 
 
 def elementwise(site: Site, *args: Any, **kwargs: Any) -> Any:
-    if not site.call.outputs:
-        return NotImplemented
     operands = list(tensors_in((args, *kwargs.values())))
+    if not site.call.outputs or not operands:
+        return NotImplemented
     result = site.call.outputs[0]
     # A tensor with no dimensions has less say in the result's dtype than it would have with one of trials.
     promotes = len({operand.dtype for operand in operands} - {torch.bool}) > 1
@@ -43,8 +44,22 @@ def elementwise(site: Site, *args: Any, **kwargs: Any) -> Any:
     def aligned(value: Tensor) -> Tensor:
         return value[0] if value.device != result.device else with_rank(value, result.ndim)
 
+    args, kwargs = map_tensors(aligned, args), {name: map_tensors(aligned, value) for name, value in kwargs.items()}
+    # Some kernels have a fast path for contiguous tensors alone, so dimensions go in the order of the largest's memory.
+    largest = max(tensors_in((args, *kwargs.values())), key=_entries)
+    order = [0, *(dim for dim in memory_order(largest) if dim)]
+
+    def ordered(value: Tensor) -> Tensor:
+        return value.permute(order) if value.ndim else value
+
     op = _TWINS.get(site.call.op, site.call.op)
-    return op(*map_tensors(aligned, args), **{name: map_tensors(aligned, value) for name, value in kwargs.items()})
+    results = op(*map_tensors(ordered, args), **{name: map_tensors(ordered, value) for name, value in kwargs.items()})
+    return map_tensors(lambda value: unpermuted(value, order), results)
+
+
+def _entries(value: Tensor) -> int:
+    """How many numbers a tensor holds, without those that it only repeats."""
+    return math.prod(size for size, stride in zip(value.shape, value.stride(), strict=True) if stride)
 
 
 @rule(aten.relu.default)

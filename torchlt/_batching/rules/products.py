@@ -7,6 +7,8 @@ from torchlt._batching.calls import aten
 from torchlt._batching.rules.views import with_rank
 from torchlt._batching.site import Site, rule
 
+_LONG_ROW = 16
+
 
 @rule(aten.mm.default)
 def _mm(site: Site, left: Tensor, right: Tensor) -> Tensor:
@@ -21,9 +23,9 @@ def _addmm(site: Site, bias: Tensor, left: Tensor, right: Tensor, beta: float = 
 
 
 def _in_best_layout(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """BLAS is several times faster when a small result has few long rows than when it has many short ones."""
+    """A layer's rows are its examples, so they go last, unless they are too few: BLAS is slow on short rows."""
     rows, columns = left.shape[1], right.shape[2]
-    if rows > columns:
+    if rows >= min(_LONG_ROW, columns):
         return product(right.mT, left.mT, None if bias is None else bias.mT).mT
     return product(left, right, bias)
 

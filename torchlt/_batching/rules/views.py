@@ -48,9 +48,10 @@ def _zeros(site: Site, size: list[int], **options: Any) -> Tensor:
 @rule(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.new_zeros.default)
 @rule(aten.new_ones.default, aten.new_full.default, aten.new_empty.default, aten.new_empty_strided.default)
 def _constant(site: Site, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """These read no entry of their argument, so all trials share the result."""
-    result: Tensor = site.call.op(value[0], *args, **kwargs)
-    return result[None]
+    """These read no entry of their argument. One number, repeated, has no say in the layout of what it meets."""
+    recorded: Tensor = site.call.result
+    number = args[-1] if "full" in site.call.op._opname else int("ones" in site.call.op._opname)
+    return recorded.new_full((), number).expand(1, *recorded.shape)
 
 
 @rule(aten.empty_like.default)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlt import _fusion
-from torchlt._elementwise import Call, Operand, can_check, check_reduction, is_eager, loss_dtype, one_pass
+from torchlt._elementwise import Call, Operand, check_reduction, in_plain_torch, is_eager, loss_dtype, one_pass
 from torchlt._elementwise.arguments import require_tensors
 from torchlt.likelihoods._softmax import chunked
 from torchlt.likelihoods._softmax.formula import CrossEntropy
@@ -44,9 +44,7 @@ def cross_entropy(
             # The CPU code gives NaN in the corners, such as an infinite score.
             if path is not chunked or math.isfinite((result.detach().sum() if result.ndim else result).item()):
                 return result
-    if can_check(operands):
-        call.formula.check([operand.detach() for operand in operands])
-    return call.formula.plain(operands, reduction, call.dtype)
+    return in_plain_torch(call, operands)
 
 
 @lru_cache(maxsize=256)

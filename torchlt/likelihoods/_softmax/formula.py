@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlt._elementwise import Domain, Formula, ops, reduce, working_dtype
+from torchlt._elementwise import Call, Domain, Formula, ops, reduce, working_dtype
 from torchlt.information import surprisal
 
 SHARES = Domain(
@@ -70,3 +70,29 @@ class CrossEntropy(Formula):
                 dtype
             )
         return reduce(values, reduction).to(dtype)
+
+    def slope(self, call: Call, operands: Sequence[Tensor], upstream: Tensor) -> Tensor:
+        scores, target = operands[0].to(working_dtype(call.dtype)), operands[1]
+        weight = operands[2].to(scores.dtype) if len(operands) > 2 else None
+        chances, factor = scores.softmax(1), upstream.to(scores.dtype)
+        if target.ndim == scores.ndim:
+            shares = self.shares(SHARES.poison(target.to(scores.dtype)), weight, scores)
+            slope = chances * shares.sum(1, keepdim=True) - shares
+            divisor = scores.numel() // scores.shape[1] if call.reduction == "mean" else 1
+            return slope * (factor[:, None] if factor.ndim else factor / divisor)
+        # Classes first, so that examples stay along the rows in memory.
+        classes = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * target.ndim)
+        is_own = torch.eq(classes.to(scores.dtype), target.to(scores.dtype)).to(scores.dtype).movedim(0, 1)
+        # The label's own entry is minus the sum of the others, which keeps its digits as its chance nears 1.
+        others = torch.addcmul(chances, chances, is_own, value=-1)
+        slope = torch.addcmul(others, is_own, others.sum(1, keepdim=True), value=-1)
+        masses = self.masses(target, weight, scores.dtype)
+        if call.reduction == "mean":
+            total = masses.sum()
+            factor = factor / torch.where(total == 0, 1.0, total)
+        factor = torch.where(self.is_invalid(scores, target), torch.nan, factor)
+        slope = slope * (masses * factor * (1 - self.smoothing))[:, None]
+        if self.smoothing:
+            shares = self.shares(None, weight, scores).expand(scores.shape[1:])
+            slope = slope + (chances * shares.sum(0) - shares) * (factor * self.is_counted(target))[:, None]
+        return slope
