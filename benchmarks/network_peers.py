@@ -1,4 +1,4 @@
-"""Other ways to train many networks with Adam. Each takes a `Job`, samples and a step count, and returns predictions."""
+"""Other ways to train many networks with Adam. Each maps a `Job`, samples and a step count to predictions."""
 
 import os
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import importlib.util
 import statistics
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ LOOPED = 2
 def mlp(widths, *between):
     def make():
         layers = [nn.Linear(*widths[:2])]
-        for width, following in zip(widths[1:], widths[2:], strict=False):
+        for width, following in pairwise(widths[1:]):
             layers += [kind(width) if kind in (nn.LayerNorm, nn.BatchNorm1d) else kind() for kind in between]
             layers.append(nn.Linear(width, following))
         return nn.Sequential(*layers)
@@ -30,7 +31,7 @@ def mlp(widths, *between):
 def convnet(channels, features, *between):
     def make():
         layers = []
-        for pair in zip(channels, channels[1:], strict=False):
+        for pair in pairwise(channels):
             layers += [nn.Conv2d(*pair, 3, padding=1), *(kind() for kind in between)]
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, 10))
 

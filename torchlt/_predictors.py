@@ -129,9 +129,9 @@ class Feed:
         keeps_dtype = self.takes_indices and not x.is_floating_point()
         return x.to(device=device or self.device, dtype=torch.int64 if keeps_dtype else self.dtype)
 
-    def predict(self, x: Tensor) -> Tensor:
-        x = self.cast(x)
-        output = as_tensor(self.model(x[:, None] if self.takes_column and x.ndim == 1 else x), "the model's output")
+    def predict(self, x: Tensor, stand_in: Model | None = None) -> Tensor:
+        x, model = self.cast(x), self.model if stand_in is None else stand_in
+        output = as_tensor(model(x[:, None] if self.takes_column and x.ndim == 1 else x), "the model's output")
         if output.ndim == 0 and len(x) == 1:  # a model that ends in squeeze()
             output = output[None]
         if output.shape[:1] != x.shape[:1]:

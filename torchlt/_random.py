@@ -111,7 +111,7 @@ def scrambled(counters: torch.Tensor) -> torch.Tensor:
 
 
 def _folded(values: torch.Tensor, shift: int) -> torch.Tensor:
-    high_bits = (values >> shift) & (2 ** (64 - shift) - 1)  # torch's shift would copy the sign
+    high_bits: torch.Tensor = (values >> shift) & (2 ** (64 - shift) - 1)  # torch's shift would copy the sign
     return values ^ high_bits
 
 

@@ -41,7 +41,7 @@ def test_each_fit_is_that_of_its_sample(kind, intercept, ridge, device):
     problem = problems.Population(*data(kind))
     bootstrap = Bootstrap.if_faster(learners.LeastSquares(ridge=ridge, intercept=intercept), problem, 45, device)
     torch.manual_seed(1)
-    fits = bootstrap.draw_and_fit(12)
+    fits = bootstrap.fit(problem.draw_rows(12, 45, device))
     torch.manual_seed(1)
     for x, y, weight, bias in zip(*problem.draw(12, 45, device)[:2], fits.weight, fits.bias, strict=False):
         for ours, theirs in zip((weight, bias), by_numpy(x, y, ridge, intercept), strict=True):

@@ -111,16 +111,57 @@ def test_a_sweep_resumes_with_more_trials(tmp_path):
     assert_same(run(trials=270, checkpoint=tmp_path), run(trials=270))
 
 
-def whole_number_experiment(**settings):
+def test_a_checkpoint_of_version_1_resumes_if_its_draws_are_still_the_same(tmp_path):
     """Its sums are exact, so it comes out the same on any machine."""
-    problem = problems.Population(range(9), [0, 0, 1, 0, 1, 1, 1, 0, 1])
-    return risk.uniform_gap(hypotheses.Intervals(), problem, sizes=[1000], trials=12, device="cpu", **settings)
+    run = partial(risk.rademacher_complexity, hypotheses.Intervals(), range(30), draws=12)
+    folder = shutil.copytree(STORED / "signs-checkpoint-1", tmp_path / "copy")
+    assert_same(run(checkpoint=folder), run())
+    assert contents(folder) == contents(STORED / "signs-checkpoint-1")
 
 
-def test_a_checkpoint_of_version_1_resumes(tmp_path):
-    folder = shutil.copytree(STORED / "checkpoint-1", tmp_path / "copy")
-    assert_same(whole_number_experiment(checkpoint=folder), whole_number_experiment())
-    assert contents(folder) == contents(STORED / "checkpoint-1")
+def test_other_checkpoints_of_version_1_are_refused_untouched(tmp_path):
+    rows, settings = problems.Population(range(9), [0, 0, 1, 0, 1, 1, 1, 0, 1]), {"device": "cpu", "trials": 3}
+    least_squares = learners.LeastSquares(ridge=0.1), jobs.LINEAR, jobs.MSE
+    for name, run in {
+        "uniform-checkpoint-1": partial(risk.uniform_gap, hypotheses.Intervals(), rows, sizes=[1000]),
+        "gap-checkpoint-1": partial(risk.risk_gap, *least_squares, sizes=[5]),
+        "sweep-checkpoint-1/value0": partial(risk.bias_variance, *least_squares, size=9, draws=4),
+    }.items():
+        folder = shutil.copytree(STORED / name, tmp_path / name)
+        with pytest.raises(ValueError, match="older release"):
+            run(checkpoint=folder, **settings)
+        assert contents(folder) == contents(STORED / name)
+
+
+def test_checkpoints_of_version_1_open():
+    assert_same(risk.load(STORED / "gap-checkpoint-1"), risk.load(STORED / "gap-checkpoint-1.result"))
+    (block,) = (STORED / "uniform-checkpoint-1").glob("size*")
+    assert risk.load(block.parent)[1000]["gap"].equal(risk.load(block)["gap"][:12])
+    sweep = risk.load(STORED / "sweep-checkpoint-1")
+    assert list(sweep) == [0, 1] and sweep[1][9]["trial"].tolist() == [0, 1, 2] and len(sweep[1][9]["sums"]) == 3
+
+
+def test_a_folder_opens_as_the_result_of_its_finished_trials(tmp_path):
+    with pytest.raises(ValueError, match="not a checkpoint folder"):
+        risk.load(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        slow_experiment(failing_after(1, KeyboardInterrupt), checkpoint=tmp_path)
+    assert risk.load(tmp_path).sizes == () and "size" in repr(risk.load(tmp_path))
+    with pytest.raises(KeyboardInterrupt):
+        slow_experiment(failing_after(28, KeyboardInterrupt), checkpoint=tmp_path)
+    part, whole, few = risk.load(tmp_path), slow_experiment(), slow_experiment(trials=7)
+    assert part.finished.sum(1).tolist() == [20, 7] and len(part.to_frame()) == 27 and not part.diverged.any()
+    assert part.true[part.finished].equal(whole.true[part.finished]) and "finished trials" in repr(part)
+    for summary in (lambda result: result.mean().stderr, lambda result: result.quantile(0.9)):
+        torch.testing.assert_close(summary(part), torch.stack([summary(whole)[0], summary(few)[1]]))
+    slow_experiment(checkpoint=tmp_path)
+    assert_same(risk.load(tmp_path), whole)
+
+
+def test_a_folder_opens_with_the_longest_run_of_each_block(tmp_path):
+    run = partial(risk.risk_gap, learners.LeastSquares(), problems.Holdout(jobs.X, jobs.Y), jobs.MSE, sizes=[9])
+    results = [run(trials=trials, device="cpu", checkpoint=tmp_path) for trials in (3, 8, 5)]
+    assert_same(risk.load(tmp_path), results[1])
 
 
 def test_results_of_version_1_load_whole(tmp_path):

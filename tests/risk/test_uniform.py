@@ -10,6 +10,8 @@ from torch import distributions as D
 from tests.sm90 import count_compiled
 from torchlt import hypotheses as H
 from torchlt import losses, plot, problems, risk, shattering
+from torchlt._trials import Block
+from torchlt.risk._samples import Samples
 from torchlt.risk._suprema import exact_method
 
 CPU, UNIT = torch.device("cpu"), D.Uniform(0.0, 1.0)
@@ -102,11 +104,10 @@ def test_rectangles_against_every_member(flip):
 @pytest.mark.parametrize("cls", [H.Intervals(2), H.Boxes(2), H.Balls(2), H.Halfspaces(3), H.ConvexPolygons()], ids=repr)
 def test_on_a_population_against_the_labelings(cls):
     problem = problems.Population(torch.randint(4, (11, cls.dim)), torch.randint(2, (11,)))
-    torch.manual_seed(1)
-    found = exact_method(cls, problem, True, CPU).run(30, 7)
-    torch.manual_seed(1)
+    block = Block(size=7, trials=30, number=0, kept=30, experiment_seed=1)
+    found = exact_method(cls, problem, True, CPU).run_block(block)
     wrong = (shattering.labelings(cls, problem.x).to_bool() != problem.y).double()
-    gaps = wrong[:, torch.randint(11, (30, 7))].mean(-1) - wrong.mean(1, keepdim=True)
+    gaps = wrong[:, Samples(problem, CPU).rows(block, 30)].mean(-1) - wrong.mean(1, keepdim=True)
     torch.testing.assert_close(found["gap"], gaps.abs().amax(0))
     assert (found["excess"] >= 0).all() and (found["excess"] <= 2 * found["gap"] + 1e-12).all()
 

@@ -62,7 +62,7 @@ class Draws:
             digits = -round(math.log2(torch.finfo(like.dtype).eps))
             whole = self.words(like, beside) >> (32 - digits)
         dtype = torch.float64 if digits == 52 else torch.float32
-        return (whole.to(dtype) + (2 ** (digits - 1) + 0.5)) * 2.0**-digits
+        return whole.to(dtype).add((1 << digits) / 2 + 0.5).mul(2.0**-digits)
 
     def coins(self, like: Tensor, chance: float, beside: Tensor | None) -> Tensor:
         """Int32s that are 1 with this chance, and else 0. Booleans would take a slower kernel."""
@@ -111,7 +111,7 @@ def _permutation(draws: Draws, like: Tensor, arguments: Arguments) -> Tensor:
 
 
 def _bernoulli(draws: Draws, like: Tensor, arguments: Arguments) -> Tensor:
-    chance = arguments.get("p", arguments["self"])
+    chance = arguments["p" if "p" in arguments else "self"]
     if isinstance(chance, Tensor):
         return draws.uniform(_precise(like), arguments["self"]).to(like.device) < _setting(chance, like)
     return draws.coins(like, chance, arguments["self"])

@@ -117,7 +117,7 @@ class _Plan:
         for result, destination in zip(results, destinations, strict=True):
             self.last_uses.pop(memory_of(result), None)
             if memory_of(destination) not in read and _fills_its_memory(result) and _same_layout(result, destination):
-                first_byte = destination.storage_offset() * destination.itemsize
+                first_byte = int(destination.storage_offset()) * destination.itemsize
                 self.reserved.setdefault(memory_of(result), _Home(destination.untyped_storage(), first_byte))
         for call in calls:
             self._add(call)

@@ -93,7 +93,13 @@ class PythonState:
             return
         version = tensor._version
         old = tensor.detach().clone() if tensor.numel() * tensor.itemsize <= _MOST_BYTES else None
-        self._watch(name, lambda: tensor._version != version, None if old is None else partial(tensor.data.copy_, old))
+
+        def undo() -> None:
+            nonlocal version
+            tensor.detach().copy_(old)  # type: ignore[arg-type]
+            version = tensor._version
+
+        self._watch(name, lambda: tensor._version != version, None if old is None else undo)
 
     def _watch_entries(self, name: str, entries: dict[Any, Any], keys: Iterable[Any] | None) -> None:
         """Watch some keys of a dictionary, or else all of it."""
@@ -204,7 +210,6 @@ def _is_installed(path: str | None) -> bool:
     return path is None or "site-packages" in path or path.startswith((*folders, ours, "<frozen"))
 
 
-@cache
 def _is_users(kind: type) -> bool:
     if kind in (SimpleNamespace, argparse.Namespace) or kind.__module__ == "__main__":
         return True

@@ -57,7 +57,7 @@ def batched_dim(dim: int, value: Tensor) -> int:
 
 def memory_order(value: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
-    return sorted(range(value.ndim), key=lambda dim: (value.shape[dim] > 1, -value.stride(dim)))
+    return sorted(range(value.ndim), key=lambda dim: (value.shape[dim] > 1, -value.stride()[dim]))
 
 
 def unpermuted(value: Tensor, order: list[int]) -> Tensor:

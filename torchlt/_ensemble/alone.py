@@ -34,6 +34,7 @@ def train_alone(
             rows = next(batches)
             inputs, targets = (x, y) if rows is None else (x[rows[0]], y[rows[0]])
             backward = partial(method.backward, feed, trained, method.augmented(inputs), targets)
+            value: object
             if needs_closure:
                 value = optimizer.step(backward)  # type: ignore[arg-type]
             else:  # hooks that run before a step expect its gradients

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchlt._batching import Draws, PythonState, Tape, Unstackable, check_replay, record, run_batched, watching
+from torchlt._batching import Draws, Mapped, PythonState, Tape, Unstackable, check_replay, record, run_batched, watching
 from torchlt._batching.rules.convolutions import patch_bytes
 from torchlt._batching.site import memory_order
 from torchlt._ensemble import optimizers
@@ -17,6 +18,7 @@ from torchlt._ensemble.likeness import difference, state_of
 from torchlt._ensemble.method import Method, trained_parameters
 from torchlt._ensemble.schedule import Schedule, work_out
 from torchlt._predictors import Feed, copy_of
+from torchlt._random import reseed
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SHAPE_CHECKS = 8
@@ -43,6 +45,7 @@ class Rehearsal:
     """Tries two fresh models on one batch. Errors in the user's own code surface here, from plain calls."""
 
     def __init__(self, method: Method, x: Tensor, y: Tensor, steps: int) -> None:
+        reseed(0, x.device)  # so that no block's findings depend on which block came first
         self.method = method
         self.script: Script | None = None
         self.obstacle: str | None = None
@@ -74,6 +77,9 @@ class Rehearsal:
         finally:
             for state in [shared, *self._states.values()]:
                 state.restore()
+        self.objective = Mapped(method.loss.objective, self.roots)
+        self.python = PythonState([*self.roots, self.model], state_of(self.model).values())
+        """What trials share, such as a loss that counts its calls, as each should find it."""
 
     def own(self, model: nn.Module) -> nn.Module:
         """Make a model safe to train alone."""
@@ -158,6 +164,30 @@ class Rehearsal:
         for owner, state in self._states.items():
             if (name := state.change(streams=owner != "augment")) is not None:
                 raise Unstackable(f"{owner} changes its Python state as it runs, in {name}")
+
+
+_LATEST: ContextVar[dict[object, Rehearsal] | None] = ContextVar("latest rehearsal", default=None)
+
+
+@contextmanager
+def sharing_rehearsals() -> Iterator[None]:
+    """Let the blocks of one experiment share a rehearsal, which takes as long as tens of steps."""
+    token = _LATEST.set({})
+    try:
+        yield
+    finally:
+        _LATEST.reset(token)
+
+
+def rehearse(method: Method, x: Tensor, y: Tensor, steps: int) -> Rehearsal:
+    latest = _LATEST.get()
+    if latest is None:
+        return Rehearsal(method, x, y, steps)
+    kind = (id(method), steps, x.device, x.shape, x.dtype, y.shape, y.dtype)
+    if kind not in latest or latest[kind].python.change(streams=False) is not None:
+        latest.clear()
+        latest[kind] = Rehearsal(method, x, y, steps)
+    return latest[kind]
 
 
 def _on_a_pair(tape: Tape) -> tuple[list[Tensor], list[Tensor]]:

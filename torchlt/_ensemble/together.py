@@ -126,4 +126,5 @@ class _Batches:
             return sample
         trials, size = sample.shape[:2]
         places = self.rows + torch.arange(0, trials * size, size, device=sample.device)[:, None]
-        return sample.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+        taken = sample.flatten(0, 1).index_select(0, places.flatten())
+        return taken.view(*places.shape, *sample.shape[2:])

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from torchlt._batching import Mapped, PythonState
 from torchlt._ensemble.alone import train_alone
-from torchlt._ensemble.likeness import difference, state_of
+from torchlt._ensemble.likeness import difference
 from torchlt._ensemble.method import Method
-from torchlt._ensemble.probe import Rehearsal
+from torchlt._ensemble.probe import Rehearsal, rehearse
 from torchlt._ensemble.stacked import Stacked
 from torchlt._ensemble.together import train_together
 from torchlt._memory import chunk_length
@@ -71,7 +70,7 @@ class _Block:
         self.method, self.seed = method, seed
         self.x, self.y = Feed(models[0]).cast(x, x.device), y
         length = method.batch_length(x.shape[1])
-        self.rehearsal = Rehearsal(method, self.x[0, :length], y[0, :length], method.total_steps(x.shape[1]))
+        self.rehearsal = rehearse(method, self.x[0, :length], y[0, :length], method.total_steps(x.shape[1]))
         script, self.obstacle = self.rehearsal.script, self.rehearsal.obstacle
         if script is not None:
             differences = (difference(self.rehearsal.reference, model) for model in models)
@@ -79,8 +78,6 @@ class _Block:
                 script, self.obstacle = None, f"the models differ in {unlike}"
 
         roots = self.rehearsal.roots
-        # What trials share, such as a loss that counts its calls, starts afresh for each and ends as it was.
-        self.python = PythonState([*roots, self.rehearsal.model], state_of(self.rehearsal.model).values())
         self.runs: list[Iterator[None]] = []
         self.models: Fits
         if script is None:
@@ -93,7 +90,6 @@ class _Block:
                 state = {name: tensor[part] for name, tensor in self.models.state.items()}
                 self.runs.append(train_together(method, script, state, self.x[part], y[part], seed + part.start, stops))
         self.models.example_bytes = self.rehearsal.example_bytes
-        self.objective = Mapped(method.loss.objective, roots)
         self.start = self._objectives(self.models).abs().nan_to_num(torch.inf).clamp(min=1)
 
     def advance(self, is_last: bool) -> Fits:
@@ -101,7 +97,7 @@ class _Block:
             try:
                 next(run)
             finally:
-                self.python.restore()
+                self.rehearsal.python.restore()
             if is_last:
                 next(run, None)  # which frees its buffers before the next run makes its own
         fits = self.models if is_last else self._copied()
@@ -127,9 +123,9 @@ class _Block:
             models = Separate(list(map(copy_of, models.models)))
         reseed(derive_seed(0, "objectives", index=self.seed), self.x.device)
         try:
-            return self.objective(len(models), [models(self.x[:, :rows]), self.y[:, :rows]])
+            return self.rehearsal.objective(len(models), [models(self.x[:, :rows]), self.y[:, :rows]])
         finally:
-            self.python.restore()
+            self.rehearsal.python.restore()
 
 
 @contextmanager

@@ -19,8 +19,7 @@ Columns: TypeAlias = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Block:
-    """Trials that run together. The last block runs whole and only its first ``kept`` trials count, so that a trial's
-    numbers do not depend on how many trials were asked for."""
+    """Trials that run together. Only the first ``kept`` of the last block count."""
 
     size: int
     trials: int
@@ -33,16 +32,25 @@ class Block:
         """One trial outside the experiment, by which to recognise it."""
         return Block(size, 1, -1, 1, seed)
 
+    @property
+    def first(self) -> int:
+        """The number of its first trial."""
+        return self.number * self.trials
+
     def seed(self, stream: str) -> int:
         return derive_seed(self.experiment_seed, stream, self.size, index=self.number)
 
+    def trial_seed(self, stream: str) -> int:
+        """The first trial's seed. The next trial's is one more, whichever block that is in."""
+        return derive_seed(self.experiment_seed, stream, self.size, index=self.first)
 
-def block_length(trial_bytes: int | None, device: torch.device, longest: int = 1000) -> int:
-    """How many trials make a block, if each needs this much memory; ``None`` means one at a time."""
+
+def block_length(trial_bytes: int | None, device: torch.device, longest: int = 1000, share: int = 1) -> int:
+    """How many trials fill one ``share``-th of a chunk, if each needs this much memory; ``None`` means one."""
     if trial_bytes is None:
         return 1
     require_memory(trial_bytes, device, "one trial")
-    return max(length for length in _BLOCK_LENGTHS if length <= min(longest, chunk_length(trial_bytes, device)))
+    return max(length for length in _BLOCK_LENGTHS if length <= min(longest, chunk_length(share * trial_bytes, device)))
 
 
 def as_sizes(sizes: TensorLike) -> tuple[int, ...]:

@@ -12,6 +12,8 @@ import torch
 from torchlt import _storage
 from torchlt._trials.blocks import Block, Columns
 
+DRAWS = "version of its draws"
+"""The setting in which an experiment counts changes to what it draws from a seed. Without it, the version is 1."""
 _IDENTITY = "experiment.npz"
 _BLOCK = re.compile(r"size(\d+)-length(\d+)-block(\d+)-kept(\d+)\.npz")
 _ROUNDING = 1e-10
@@ -35,18 +37,42 @@ class Checkpoint:
             return columns
         return None
 
+    def settings(self) -> dict[str, Any]:
+        """What the folder says of its experiment, if that can be read."""
+        with suppress(FileNotFoundError, _storage.Damaged):
+            settings: dict[str, Any] = _storage.load(self.folder / _IDENTITY)["settings"]
+            return settings
+        return {}
+
+    def finished(self) -> Iterator[tuple[Block, Columns]]:
+        """The sound blocks, by size and in order. Of a block that later ran with more trials, the longest."""
+        ordered = sorted(self._stored(), key=lambda block: (block.size, block.first, -block.kept))
+        for _, versions in itertools.groupby(ordered, lambda block: (block.size, block.first)):
+            for block in versions:
+                if (columns := self.load(block)) is not None:
+                    yield block, columns
+                    break
+
+    def _stored(self) -> set[Block]:
+        names = (_BLOCK.fullmatch(path.name) for path in self.folder.iterdir())
+        return {Block(*map(int, name.groups()), self.seed) for name in names if name}  # type: ignore[call-arg]
+
     def open(
         self, settings: dict[str, Any], lengths: dict[int, int], probe: Block, run: Callable[[Block], Columns]
     ) -> set[Block]:
         """Claim an unused folder, or prove that a used one holds this experiment. Returns its blocks."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        names = (_BLOCK.fullmatch(path.name) for path in self.folder.iterdir())
-        stored = {Block(*map(int, name.groups()), self.seed) for name in names if name}  # type: ignore[call-arg]
+        stored = self._stored()
         path = self.folder / _IDENTITY
         try:
             identity, vacant = _storage.load(path), False
         except (FileNotFoundError, _storage.Damaged) as error:  # any blocks are then judged by their results alone
             identity, vacant = None, isinstance(error, FileNotFoundError)
+        if identity is not None and _is_older(identity["settings"], settings):
+            raise ValueError(
+                f"{self.folder} was written by an older release of torchlt, which drew other numbers from a seed. "
+                "It is untouched, and risk.load reads its finished trials. Use a new folder"
+            )
         if (why := self._difference(identity, settings, lengths, stored, run)) is not None:
             raise ValueError(f"{self.folder} holds another experiment: {why}. Use a new folder; this one is untouched")
         if identity is None:
@@ -96,6 +122,11 @@ class Checkpoint:
             if (columns := self.load(block)) is not None:
                 blocks, trials = blocks + 1, trials + block.kept
                 yield block, columns
+
+
+def _is_older(stored: dict[str, Any], settings: dict[str, Any]) -> bool:
+    same_kind = stored.get("experiment") == settings.get("experiment")
+    return same_kind and stored.get(DRAWS, 1) < settings.get(DRAWS, 1)
 
 
 def reproduces(stored: Columns, fresh: Columns, block: Block, run: Callable[[Block], Columns]) -> bool:

@@ -12,12 +12,16 @@ from torchlt._random import derive_seed, seeded
 class Learner(ABC):
     """Fits many samples of one size. Write `fit_block`, and `trial_bytes` if trials can share a call."""
 
+    needs_whole_blocks = True
+    """Whether a trial's fit may depend on the block that it is in, as through random numbers drawn for all at once.
+    If not, an experiment's last block holds only the trials that count, and takes less time."""
+
     @abstractmethod
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
         """`fit` on checked tensors, with the global generators seeded."""
 
     def fit_first(self, x: Tensor, y: Tensor, seed: int, count: int) -> Predictors:
-        """`fit_block`, where only the first ``count`` trials will be kept and the rest may be anything."""
+        """`fit_block`, where only the first ``count`` trials will be kept, so that the rest may be left out."""
         return self.fit_block(x, y, seed)
 
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int | None:

@@ -39,9 +39,9 @@ class Bootstrap:
         self.heights = (self.targets - self.origins[1]).T
         self.penalty = torch.cat([0 * ones[:, 0], torch.full_like(self.origins[0], learner.ridge)])
 
-    def draw_and_fit(self, trials: int) -> LinearPredictors:
-        rows = self.problem.draw_rows(trials, self.size, self.design.device)
-        counts = self.design.new_zeros(trials, len(self.design))
+    def fit(self, rows: Tensor) -> LinearPredictors:
+        """Fit the samples at these places (trials, size) of the population."""
+        counts = self.design.new_zeros(len(rows), len(self.design))
         solution, trusted = self._solve(counts.scatter_add_(1, rows, counts.new_ones(()).expand_as(rows)))
         weight = solution[:, int(self.learner.intercept) :]
         bias = solution[:, 0] * self.learner.intercept + self.origins[1] - self.origins[0] @ weight

@@ -24,6 +24,8 @@ class ERM(Learner):
     IntervalUnion(intervals=((1.0, 5.0),))
     """
 
+    needs_whole_blocks = False
+
     def __init__(self, hypothesis_class: HypothesisClass) -> None:
         self.hypothesis_class = check_exact_class(hypothesis_class)
 

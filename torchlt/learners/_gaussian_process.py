@@ -38,10 +38,17 @@ class GaussianProcess(Learner):
         self.likelihood, self.outputs = likelihood, outputs and as_integer(outputs, "outputs", 2)
         self.options = {"noise_variance": noise_variance, "fit_noise": fit_noise}
 
+    @property
+    def needs_whole_blocks(self) -> bool:  # type: ignore[override]
+        return isinstance(self.likelihood, Categorical) and self.outputs is None  # to count the classes
+
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int | None:
         return 8 * (3 + self._classes(y)) * size * size + 2**16 if self._can_batch() else None
 
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
+        return self.fit_first(x, y, seed, len(x))
+
+    def fit_first(self, x: Tensor, y: Tensor, seed: int, count: int) -> Predictors:
         from torchlt import gp  # gpytorch takes a second to import, and no other learner needs it
 
         def fit(inputs: Tensor, targets: Tensor) -> Any:
@@ -55,8 +62,8 @@ class GaussianProcess(Learner):
                 model = gp.GPClassification(inputs, labels.long(), classes=range(self._classes(y)), **options)
             return model.fit(progress=False) if self.optimize else model
 
-        x = x.flatten(2)
-        return _Posteriors([fit(x, y)] if self._can_batch() else list(map(fit, x, y)), len(x))
+        kept = x[:count].flatten(2), y[:count]
+        return _Posteriors([fit(*kept)] if self._can_batch() else list(map(fit, *kept)), count)
 
     def _classes(self, y: Tensor) -> int:
         if self.likelihood is None:

@@ -45,6 +45,7 @@ class GradientDescent(Learner):
     3.0
     """
 
+    needs_whole_blocks = False
     _has_warned = False
 
     def __init__(

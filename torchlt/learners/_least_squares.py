@@ -25,6 +25,8 @@ class LeastSquares(Learner):
     tensor([1., 1.], dtype=torch.float64)
     """
 
+    needs_whole_blocks = False
+
     def __init__(self, *, ridge: float = 0.0, intercept: bool = True, features: Features = None) -> None:
         self.ridge = as_positive(ridge, "ridge", or_zero=True)
         self.intercept = intercept

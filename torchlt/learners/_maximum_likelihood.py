@@ -56,21 +56,29 @@ class MaximumLikelihood(Learner):
         self.ridge, self.intercept = as_positive(ridge, "ridge", or_zero=True), intercept
         self.max_steps = as_integer(max_steps, "max_steps")
 
+    @property
+    def needs_whole_blocks(self) -> bool:  # type: ignore[override]
+        return isinstance(self.likelihood, Categorical) and self.outputs is None  # to count the classes
+
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int:
         width, outputs = design_matrix(x[None], self.features).shape[-1] + 1, self._outputs(y[None])
         return 8 * (size * (2 * width + 4 * outputs) * outputs + 3 * (width * outputs) ** 2)
 
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
+        return self.fit_first(x, y, seed, len(x))
+
+    def fit_first(self, x: Tensor, y: Tensor, seed: int, count: int) -> Predictors:
         self.likelihood.check_target(y)
         y = (y[..., 0] if y.shape[2:] == (1,) else y).detach().double()
-        design = design_matrix(x.detach(), self.features)
+        outputs = self._outputs(y)
+        design = design_matrix(x[:count].detach(), self.features)
         if self.intercept:
             design, offset = centre(design)
         scale = design.square().mean(1, keepdim=True).sqrt()
         scale = torch.where(scale > 0, scale, 1.0)
         ones = design.new_ones(*design.shape[:2], int(self.intercept))
         penalty = torch.cat([self.ridge / scale.square(), 0 * ones[:, :1]], 2).mT
-        weights, converged, separable = self._newton(torch.cat([design / scale, ones], 2), y, penalty)
+        weights, converged, separable = self._newton(torch.cat([design / scale, ones], 2), y[:count], penalty, outputs)
 
         weight = weights[:, : design.shape[2]] / scale.mT
         bias = weights[:, -1] - (offset @ weight)[:, 0] if self.intercept else torch.zeros_like(weights[:, 0])
@@ -93,7 +101,7 @@ class MaximumLikelihood(Learner):
         return y.shape[2] if y.shape[2:] > (1,) else max(2, int(y.max()) + 1)
 
     @torch.no_grad()
-    def _newton(self, design: Tensor, y: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _newton(self, design: Tensor, y: Tensor, penalty: Tensor, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
         """Weights (trials, p, outputs), convergence and separation. Trials drop out as they finish."""
         trials, n, width = design.shape
         vectors = self.likelihood.takes_vectors
@@ -111,7 +119,7 @@ class MaximumLikelihood(Learner):
         def along(f: Tensor, weights: Tensor, move: Tensor, step: Tensor, length: Tensor) -> Tensor:
             return objective(f + length * move, weights + length * step)
 
-        result = design.new_zeros(trials, width, self._outputs(y))
+        result = design.new_zeros(trials, width, outputs)
         converged, separable = torch.zeros(2, trials, dtype=torch.bool, device=design.device)
         active, weights = torch.arange(trials, device=design.device), result.clone()
         f = design @ weights

@@ -51,6 +51,10 @@ class Sklearn(Learner):
             if not hasattr(value, "get_params") and getattr(value, "random_state", 0) is None
         ]
 
+    @property
+    def needs_whole_blocks(self) -> bool:  # type: ignore[override]
+        return self._classifies and self.classes is None  # to count the classes
+
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int:
         return max(working_bytes(x.device) // (2 * _BLOCK_LENGTH - 1), 8 * size * x[0].numel())
 
@@ -67,7 +71,7 @@ class Sklearn(Learner):
         jobs = (delayed(self._fit_one)(inputs[trial], targets[trial], seed, trial) for trial in range(count))
         classes = (self.classes or max(2, int(y.max()) + 1)) if self._classifies else None
         with preserved_state(_CPU):
-            return _Fitted(Parallel(self.n_jobs)(jobs), len(x), self.method, classes)
+            return _Fitted(Parallel(self.n_jobs)(jobs), self.method, classes)
 
     def _fit_one(self, x: np.ndarray, y: np.ndarray, seed: int, trial: int) -> Any:
         from sklearn.base import clone
@@ -75,7 +79,7 @@ class Sklearn(Learner):
 
         if self._classifies and (y == y.flat[0]).all():  # most classifiers refuse a sample of one class
             return DummyClassifier().fit(x, y)
-        seed = derive_seed(seed, "sklearn", index=trial)
+        seed = derive_seed(0, "sklearn", index=seed + trial)
         model = clone(self.estimator).set_params(**{name: derive_seed(seed, name) for name in self._unseeded})
         for name in self._splitters:
             model.get_params()[name].random_state = derive_seed(seed, name)
@@ -90,14 +94,12 @@ def _rows(x: Tensor) -> np.ndarray:
 
 
 class _Fitted(Predictors):
-    """Trials past the last estimator, which an experiment discards, repeat its predictions."""
-
-    def __init__(self, estimators: list[Any], trials: int, method: str | None, classes: int | None) -> None:
-        self.estimators, self.trials, self.method, self.classes = estimators, trials, method, classes
+    def __init__(self, estimators: list[Any], method: str | None, classes: int | None) -> None:
+        self.estimators, self.method, self.classes = estimators, method, classes
         self.lone, self.example_bytes = False, 16 * (classes or 1)
 
     def __len__(self) -> int:
-        return self.trials
+        return len(self.estimators)
 
     def __getitem__(self, trial: int) -> Any:
         return self.estimators[trial]
@@ -112,8 +114,8 @@ class _Fitted(Predictors):
         return adapted
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [self._predict(model, _rows(rows[None])[0]) for model, rows in zip(self.estimators, x, strict=False)]
-        return torch.stack(outputs + outputs[-1:] * (self.trials - len(outputs))).to(x.device)
+        outputs = [self._predict(model, _rows(rows[None])[0]) for model, rows in zip(self.estimators, x, strict=True)]
+        return torch.stack(outputs).to(x.device)
 
     def _predict(self, model: Any, x: np.ndarray) -> Tensor:
         if self.method in (None, "predict") or self.classes is None:

@@ -33,5 +33,6 @@ def risk_gap(result: RiskGap, *, ax: Axes | None = None, title: str | None = Non
         ax.set_yscale("symlog", linthresh=10 ** true.min().log10().floor().item())
         ax.set_ylim(bottom=min(0, result.empirical.nan_to_num(0.0).min().item()))
     ax.set_ylabel("risk")
-    ax.legend(title=f"median and 10–90% of {result.trials} trials", frameon=False, alignment="left")
+    count = result.trials if result.missing is None else f"up to {result.trials}"
+    ax.legend(title=f"median and 10–90% of {count} trials", frameon=False, alignment="left")
     return ax

@@ -1,5 +1,7 @@
 """Problems made of a data set."""
 
+from abc import abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -30,7 +32,19 @@ class _DataSet(Problem):
             self._placed = (self.x.to(device), self.y.to(device))
         return self._placed
 
-    def _take(self, rows: Tensor) -> Sample:
+    def draw(self, trials: int, size: int, device: torch.device) -> Sample:
+        return self.take(self.draw_rows(trials, size, device))
+
+    @abstractmethod
+    def draw_rows(self, trials: int, size: int, device: torch.device) -> Tensor:
+        """The places in ``.x`` and ``.y`` of the rows that `draw` gives."""
+
+    @abstractmethod
+    def draw_bytes(self, size: int) -> int:
+        """The memory that `draw_rows` needs for one trial."""
+
+    def take(self, rows: Tensor) -> Sample:
+        """The samples at these places (trials, size)."""
         x, y = (part.index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in self.on(rows.device))
         return Sample(x, y, rows)
 
@@ -52,12 +66,11 @@ def _fingerprints(values: Tensor) -> Tensor:
 class Population(_DataSet):
     """The rows are the distribution: samples are drawn with replacement, and true risk is the exact mean over rows."""
 
-    def draw(self, trials: int, size: int, device: torch.device) -> Sample:
-        return self._take(self.draw_rows(trials, size, device))
-
     def draw_rows(self, trials: int, size: int, device: torch.device) -> Tensor:
-        """The places in ``.x`` and ``.y`` of the rows that `draw` gives."""
         return torch.randint(len(self.x), (trials, size), device=device)
+
+    def draw_bytes(self, size: int) -> int:
+        return 8 * size
 
     def risks(
         self, predictors: Predictors, scorer: Scorer, draws: int, device: torch.device, trained_on: Sample | None
@@ -79,12 +92,15 @@ class Holdout(_DataSet):
                 f"a Holdout of {len(self.x)} rows needs smaller sizes, to leave rows to judge on; got {size}"
             )
 
-    def draw(self, trials: int, size: int, device: torch.device) -> Sample:
+    def draw_bytes(self, size: int) -> int:
+        return 8 * len(self.x)
+
+    def draw_rows(self, trials: int, size: int, device: torch.device) -> Tensor:
         self.check_size(size)
         parts = []
         for part in torch.arange(trials, device="cpu").split(chunk_length(8 * len(self.x), device)):
             parts.append(torch.rand(len(part), len(self.x), dtype=torch.float64, device=device).topk(size).indices)
-        return self._take(torch.cat(parts))
+        return torch.cat(parts)
 
     def risks(
         self, predictors: Predictors, scorer: Scorer, draws: int, device: torch.device, trained_on: Sample | None

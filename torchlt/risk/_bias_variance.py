@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlt._ensemble import sharing_rehearsals
 from torchlt._inputs import Device, as_integer
 from torchlt._memory import chunk_length, require_memory
 from torchlt._predictors import Predictors
@@ -23,7 +24,8 @@ from torchlt.losses._scorer import Loss, Scorer
 from torchlt.problems import Population, Problem
 from torchlt.risk._decompositions import Decomposition, decomposition
 from torchlt.risk._fits import check_learner, draw_and_fit, trial_bytes
-from torchlt.risk._identity import describe, witness
+from torchlt.risk._identity import BY_TRIAL, describe, witness
+from torchlt.risk._samples import Samples
 from torchlt.risk._true import check_problem
 
 _GROUPS = 25  # of trials, for the jackknife: trial i is in group i % 25
@@ -73,6 +75,7 @@ class BiasVariance(Storable):
 
 
 @collective
+@sharing_rehearsals()
 def bias_variance(
     learner: Learner,
     problem: Problem,
@@ -114,9 +117,10 @@ def bias_variance(
         group=group,
         checkpoint=checkpoint,
         progress=progress,
-        describe=lambda: describe("bias_variance", problem, scorer, draws=draws),
+        describe=lambda: describe("bias_variance", problem, scorer, draws=draws) | BY_TRIAL,
     )
     place, exact = runner.device, isinstance(problem, Population)
+    samples = Samples(problem, place)
     with torch.no_grad(), seeded(derive_seed(runner.seed, "test points"), place):
         x, y = (
             problem.on(place) if isinstance(problem, Population) else (z[0] for z in problem.draw(1, draws, place)[:2])
@@ -129,25 +133,40 @@ def bias_variance(
     def run_block(block: Block) -> Columns:
         if block.number >= 0 and (fast := bootstrap(block.size)) is not None:
             with torch.no_grad():
-                return _sums_by_group(fast.draw_and_fit(block.trials), parts, x, block.kept)
-        sample, predictors = draw_and_fit(learner, problem, scorer, block, place)
+                return _sums_by_group(fast.fit(samples.rows(block, block.kept)), parts, x, block.kept)
+        sample, predictors = draw_and_fit(learner, samples, scorer, block)
         with torch.no_grad(), seeded(block.seed("judge"), place):
             sums = _sums_by_group(predictors, parts, x, block.kept)
             return sums | ({"witness": witness(sample, predictors)} if block.number < 0 else {})
 
-    sums, diverged = torch.zeros(0, device="cpu"), torch.zeros((), dtype=torch.int64, device=place)
     if counted is None:
-        blocks = runner.blocks(run_block, lambda size: trial_bytes(learner, problem, size, place))
+        blocks = runner.blocks(run_block, lambda size: trial_bytes(learner, samples, size, place))
     else:  # these fits are so small that on a card only the number of blocks counts
         blocks = runner.blocks(run_block, lambda _: counted.trial_bytes, 10_000 if place.type == "cuda" else 1000)
+    total = GroupSums(runner.trials)
     for block, columns in blocks:
-        if block.number == 0:
-            sums = columns["sums"].new_zeros(min(_GROUPS, runner.trials), *columns["sums"].shape[1:])
-        groups = (block.number * block.trials + torch.arange(len(columns["sums"]), device=place)) % _GROUPS
-        sums[groups] += columns["sums"]
-        diverged += columns["diverged"]
-    risk, bias, variance, noise = _estimates(parts, sums, runner.trials, exact)
-    return BiasVariance(risk, bias, variance, noise if parts.knows_noise else None, diverged)
+        total.add(block, columns)
+    risk, bias, variance, noise = _estimates(parts, total.columns["sums"], runner.trials, exact)
+    return BiasVariance(risk, bias, variance, noise if parts.knows_noise else None, total.columns["diverged"])
+
+
+class GroupSums:
+    """The blocks' "sums" for each group of trials, and their counts of "diverged" fits, added up in ``columns``."""
+
+    def __init__(self, trials: int) -> None:
+        self.groups = min(_GROUPS, trials)
+        self.columns: Columns = {}
+
+    def add(self, block: Block, columns: Columns) -> None:
+        sums, diverged = columns["sums"], columns["diverged"]
+        if not self.columns:
+            self.columns = {
+                "sums": sums.new_zeros(self.groups, *sums.shape[1:]),
+                "diverged": torch.zeros_like(diverged),
+            }
+        groups = (block.first + torch.arange(len(sums), device=sums.device)) % _GROUPS
+        self.columns["sums"][groups] += sums
+        self.columns["diverged"] += diverged
 
 
 def _sums_by_group(predictors: Predictors, parts: Decomposition, x: Tensor, kept: int) -> Columns:

@@ -21,6 +21,11 @@ class BySize(Storable):
     def trials(self) -> int:
         return self._values("gap").shape[1]
 
+    @property
+    def finished(self) -> Tensor:
+        """Which trials have run: all of them, unless the result was read from an unfinished checkpoint folder."""
+        return torch.ones_like(self._values("gap"), dtype=torch.bool)
+
     def mean(self, of: str = "gap") -> Estimate:
         """The mean over trials at each size, with its standard error."""
         return Estimate.of_mean(self._values(of))
@@ -30,18 +35,19 @@ class BySize(Storable):
 
     def quantile(self, q: TensorLike, of: str = "gap") -> Tensor:
         """Quantiles over trials: a value for each size, or a row of them for each of several q."""
-        return quantiles(self._values(of), q)
+        return quantiles(self._values(of), q, self.finished)
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each size and trial. It needs pandas."""
         import pandas
 
         index = {
-            "size": torch.tensor(self.sizes, device="cpu").repeat_interleave(self.trials),
+            "size": torch.tensor(self.sizes, dtype=torch.int64, device="cpu").repeat_interleave(self.trials),
             "trial": torch.arange(self.trials, device="cpu").repeat(len(self.sizes)),
         }
         columns = index | self._columns()
-        return pandas.DataFrame({name: values.flatten().cpu().numpy() for name, values in columns.items()})
+        rows = self.finished.flatten().cpu()
+        return pandas.DataFrame({name: values.flatten().cpu()[rows].numpy() for name, values in columns.items()})
 
     def _columns(self) -> dict[str, Tensor]:
         return {name: values for name in self._QUANTITIES if (values := getattr(self, name)) is not None}

@@ -2,12 +2,14 @@
 
 import torch
 
-from torchlt._memory import require_memory
 from torchlt._predictors import Predictors
 from torchlt._trials import Block
 from torchlt.learners import Learner
 from torchlt.losses._scorer import Scorer
-from torchlt.problems import Problem, Sample
+from torchlt.problems import Sample
+from torchlt.risk._samples import Samples
+
+_SAMPLES_BEYOND_CACHE = 8  # a CPU's block is sized for its cache, which a sample only passes through
 
 
 def check_learner(learner: Learner) -> None:
@@ -18,29 +20,26 @@ def check_learner(learner: Learner) -> None:
         )
 
 
-def trial_bytes(learner: Learner, problem: Problem, size: int, device: torch.device) -> int | None:
+def trial_bytes(learner: Learner, samples: Samples, size: int, device: torch.device) -> int | None:
     """The memory to draw and fit one sample; ``None`` if the learner takes one trial at a time."""
-    if not isinstance(sample := problem.draw(1, min(size, 8), device), Sample):
-        raise TypeError(
-            f"{type(problem).__name__}.draw must return a problems.Sample(x, y), got {type(sample).__name__}"
-        )
-    x, y, _ = sample
-    # Counted as float64, so that the data's dtype does not move the edges of blocks.
-    sample_bytes = 8 * size * (x[0, 0].numel() + y[0, 0].numel())
-    require_memory(sample_bytes, device, f"a sample of {size:,} examples")
+    sample_bytes = samples.sample_bytes(size)
+    x, y, _ = samples.glimpse(size)
     fitting = learner.trial_bytes(x[0], y[0], size)
+    if device.type == "cpu":
+        sample_bytes //= _SAMPLES_BEYOND_CACHE
     return None if fitting is None else fitting + sample_bytes
 
 
-def draw_and_fit(
-    learner: Learner, problem: Problem, scorer: Scorer, block: Block, device: torch.device
-) -> tuple[Sample, Predictors]:
-    sample = problem.draw(block.trials, block.size, device)
+def draw_and_fit(learner: Learner, samples: Samples, scorer: Scorer, block: Block) -> tuple[Sample, Predictors]:
+    """Samples and predictors for a block's kept trials, and perhaps for more."""
+    sample = samples.take(block, block.trials if learner.needs_whole_blocks else block.kept)
     scorer.check_target(sample.y)
-    predictors = learner.fit_first(sample.x, sample.y, block.seed("fit"), block.kept)
+    predictors = learner.fit_first(sample.x, sample.y, block.trial_seed("fit"), block.kept)
     if not isinstance(predictors, Predictors):
         raise TypeError(
             f"{type(learner).__name__}.fit_block must return an instance of a subclass of learners.Predictors, "
             f"got {type(predictors).__name__}"
         )
-    return sample, predictors.for_loss(scorer.loss)
+    fitted = slice(len(predictors))
+    rows = None if sample.rows is None else sample.rows[fitted]
+    return Sample(sample.x[fitted], sample.y[fitted], rows), predictors.for_loss(scorer.loss)

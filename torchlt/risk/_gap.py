@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchlt._ensemble import sharing_rehearsals
 from torchlt._inputs import Device, TensorLike, as_integer
 from torchlt._predictors import Predictors
 from torchlt._random import seeded
@@ -16,11 +17,13 @@ from torchlt.problems import Problem, Sample
 from torchlt.problems._base import losses_in_chunks
 from torchlt.risk._fits import check_learner, draw_and_fit, trial_bytes
 from torchlt.risk._gap_result import RiskGap
-from torchlt.risk._identity import describe, witness
+from torchlt.risk._identity import BY_TRIAL, describe, witness
+from torchlt.risk._samples import Samples
 from torchlt.risk._true import check_problem
 
 
 @collective
+@sharing_rehearsals()
 def risk_gap(
     learner: Learner,
     problem: Problem,
@@ -58,14 +61,15 @@ def risk_gap(
         group=group,
         checkpoint=checkpoint,
         progress=progress,
-        describe=lambda: describe("risk_gap", problem, scorer, draws=draws),
+        describe=lambda: describe("risk_gap", problem, scorer, draws=draws, conditional=problem.conditional) | BY_TRIAL,
     )
     place = runner.device
     for size in sizes:
         problem.check_size(size)
+    samples = Samples(problem, place)
 
     def run_block(block: Block) -> Columns:
-        sample, predictors = draw_and_fit(learner, problem, scorer, block, place)
+        sample, predictors = draw_and_fit(learner, samples, scorer, block)
         with torch.no_grad(), seeded(block.seed("judge"), place):
             empirical = _empirical_risks(predictors, scorer, sample)
             risks = problem.risks(predictors, scorer, draws or max(10_000, 10 * block.size), place, sample)
@@ -73,12 +77,11 @@ def risk_gap(
         true = risks.estimate.value
         if predictors.diverged is not None:
             empirical, true = (values.masked_fill(predictors.diverged, torch.nan) for values in (empirical, true))
-        covariance = risks.shared_variance.expand(block.trials)
         # How much each trial's error has in common with those before it in the block, in both orders.
-        shared = 2 * covariance * torch.arange(len(true), device=place)
+        shared = 2 * risks.shared_variance * torch.arange(len(true), device=place)
         return {"empirical": empirical, "true": true, "shared": shared, **marks}
 
-    table = runner.table(run_block, lambda size: trial_bytes(learner, problem, size, place))
+    table = runner.table(run_block, lambda size: trial_bytes(learner, samples, size, place))
     shared = table["shared"].sum(1) / runner.trials**2
     return RiskGap(sizes, table["empirical"], table["true"], shared, problem.conditional)
 

@@ -23,6 +23,8 @@ class RiskGap(BySize):
     """What test draws shared between trials add to the variance of each size's mean true risk."""
     conditional: bool
     """Whether standard errors hold the data set fixed."""
+    missing: Tensor | None = None
+    """In an unfinished checkpoint folder, which trials are yet to run. They hold NaN, and summaries leave them out."""
 
     _QUANTITIES = ("empirical", "true", "gap")
 
@@ -31,13 +33,17 @@ class RiskGap(BySize):
         return self.true - self.empirical
 
     @property
+    def finished(self) -> Tensor:
+        return super().finished if self.missing is None else ~self.missing
+
+    @property
     def diverged(self) -> Tensor:
         """Which trials failed to fit, or have a risk that is not finite."""
-        return ~(self.empirical.isfinite() & self.true.isfinite())
+        return self.finished & ~(self.empirical.isfinite() & self.true.isfinite())
 
     def mean(self, of: str = "gap", *, skip_diverged: bool = False) -> Estimate:
         """The mean over trials at each size, with its standard error."""
-        mean, variance = mean_and_variance(self._values(of), ~(self.diverged & skip_diverged))
+        mean, variance = mean_and_variance(self._values(of), self.finished & ~(self.diverged & skip_diverged))
         shared = 0 if of == "empirical" else self.shared_variance
         return Estimate(mean, (variance + shared).sqrt(), self.trials, self.conditional)
 
@@ -47,6 +53,9 @@ class RiskGap(BySize):
     def __repr__(self) -> str:
         columns = self._summary()
         notes = [f"Mean ± standard error over {self.trials} trials."]
+        if self.missing is not None:
+            columns["trials"] = self.finished.sum(1).tolist()
+            notes = ["Mean ± standard error over the finished trials."]
         if self.conditional:
             notes.append("Standard errors are conditional on the data set.")
         if self.diverged.any():

@@ -5,9 +5,13 @@ from torch import Tensor
 
 from torchlt._predictors import Predictors
 from torchlt._random import checksum
+from torchlt._trials.checkpoint import DRAWS
 from torchlt.hypotheses import Finite, HypothesisClass
 from torchlt.losses._scorer import Scorer
 from torchlt.problems import Holdout, Population, Problem, Sample
+
+BY_TRIAL = {DRAWS: 2}
+"""For experiments whose samples or networks are seeded by trial. Version 1 seeded them by block."""
 
 
 def describe(experiment: str, problem: Problem | None, scorer: Scorer | None, **settings: object) -> dict[str, object]:

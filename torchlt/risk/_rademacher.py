@@ -12,7 +12,7 @@ from torchlt._storage import Location
 from torchlt._trials import Block, Columns, Runner
 from torchlt.hypotheses import HypothesisClass, Network
 from torchlt.hypotheses._points import Points
-from torchlt.risk._identity import describe, describe_class
+from torchlt.risk._identity import BY_TRIAL, describe, describe_class
 from torchlt.shattering._questions import read
 
 _MOST_EXACT = 20
@@ -61,8 +61,11 @@ def rademacher_complexity(
         group=group,
         checkpoint=checkpoint,
         progress=progress,
-        describe=lambda: describe(
-            "rademacher_complexity", None, None, members=describe_class(cls), points_checksum=checksum(sets.values)
+        describe=lambda: (
+            describe(
+                "rademacher_complexity", None, None, members=describe_class(cls), points_checksum=checksum(sets.values)
+            )
+            | (BY_TRIAL if trained else {})
         ),
     )
 

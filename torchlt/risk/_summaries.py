@@ -14,12 +14,13 @@ def mean_and_variance(values: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     return mean, squares / (count * (count - 1))
 
 
-def quantiles(values: Tensor, levels: TensorLike) -> Tensor:
-    """Interpolated quantiles of each row, of shape (*levels.shape, rows). NaN counts as the worst value."""
+def quantiles(values: Tensor, levels: TensorLike, kept: Tensor) -> Tensor:
+    """Interpolated quantiles of each row's kept trials, of shape (*levels.shape, rows). NaN counts as the worst."""
     q = as_tensor(levels, "q").to(values)
     if not ((q >= 0) & (q <= 1)).all():
         raise ValueError(f"q must lie in [0, 1], got {levels!r}")
-    ordered = values.masked_fill(values.isnan(), torch.inf).sort().values.mT
-    position = q * (len(ordered) - 1)
-    below, above = ordered[position.floor().long()], ordered[position.ceil().long()]
-    return torch.where(below == above, below, below + (above - below) * position.frac()[..., None])
+    ordered = values.masked_fill(values.isnan() | ~kept, torch.inf).sort().values
+    position = q[..., None] * (kept.sum(-1) - 1)
+    rows = torch.arange(len(ordered), device=ordered.device)
+    below, above = ordered[rows, position.floor().long()], ordered[rows, position.ceil().long()]
+    return torch.where(below == above, below, below + (above - below) * position.frac())

@@ -14,9 +14,9 @@ from torchlt._storage import Location
 from torchlt._trials import Runner, as_sizes
 from torchlt.bounds._arguments import as_confidence
 from torchlt.hypotheses import Finite, HypothesisClass, Thresholds
-from torchlt.problems import Problem
+from torchlt.problems import Population, Problem
 from torchlt.risk._by_size import BySize
-from torchlt.risk._identity import describe, describe_class
+from torchlt.risk._identity import BY_TRIAL, describe, describe_class
 from torchlt.risk._suprema import exact_method
 from torchlt.risk._true import check_problem
 from torchlt.shattering._questions import check_exact_class
@@ -94,6 +94,7 @@ def uniform_gap(
     """
     cls, sizes = check_exact_class(hypothesis_class), as_sizes(sizes)
     check_problem(problem)
+    version = BY_TRIAL if isinstance(problem, Population) else {}
     runner = Runner(
         sizes,
         trials,
@@ -102,10 +103,10 @@ def uniform_gap(
         group=group,
         checkpoint=checkpoint,
         progress=progress,
-        describe=lambda: describe("uniform_gap", problem, None, erm=bool(erm), members=describe_class(cls)),
+        describe=lambda: describe("uniform_gap", problem, None, erm=bool(erm), members=describe_class(cls)) | version,
     )
     method = exact_method(cls, problem, erm, runner.device)
-    table = runner.table(lambda block: method.run(block.trials, block.size), method.trial_bytes, longest=10_000)
+    table = runner.table(method.run_block, method.trial_bytes, longest=10_000)
     dimension = cls.vc_bound().value
     return UniformGap(
         sizes,

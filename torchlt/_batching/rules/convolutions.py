@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchlt._batching.calls import aten
@@ -38,11 +37,11 @@ class _Window(NamedTuple):
         """The adjoint of `spread`: add each entry to the place that it would have come from."""
         taps = list(itertools.product(*map(range, self.kernel)))
         if len(taps) == 1 and max(self.stride) == 1 and not any(self.padding):
-            return patches[:, :, *taps[0]]
+            return _at(patches, taps[0])
         padded = self._padded_zeros(patches, places)
         met = self._over(padded)
         for tap in taps:  # taps overlap, so they are added one at a time
-            met[:, :, *tap].add_(patches[:, :, *tap])
+            _at(met, tap).add_(_at(patches, tap))
         return self._inside(padded)
 
     def _padded_zeros(self, like: Tensor, places: Sequence[int]) -> Tensor:
@@ -58,6 +57,12 @@ class _Window(NamedTuple):
         for axis, (kernel, stride, _, dilation) in enumerate(zip(*self, strict=True)):
             padded = padded.unfold(2 + axis, (kernel - 1) * dilation + 1, stride)[..., ::dilation]
         return padded.movedim(tuple(range(-axes, 0)), tuple(range(2, 2 + axes)))
+
+
+def _at(patches: Tensor, tap: Sequence[int]) -> Tensor:
+    for index in tap:
+        patches = patches.select(2, index)
+    return patches
 
 
 class _Convolution:

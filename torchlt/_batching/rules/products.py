@@ -37,7 +37,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         return outer if bias is None else outer + bias
     trials = max(len(left), len(right), 1 if bias is None else len(bias))
     if len(right) == 1 and len(left) > 1:  # one large product
-        result = (left.flatten(0, 1) @ right[0]).unflatten(0, left.shape[:2])
+        result: Tensor = (left.flatten(0, 1) @ right[0]).unflatten(0, left.shape[:2])
         return result if bias is None else result.add_(bias)
     left, right = (_for_blas(side).expand(trials, -1, -1) for side in (left, right))
     return torch.bmm(left, right) if bias is None else torch.baddbmm(bias, left, right)
@@ -45,7 +45,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _for_blas(matrices: Tensor) -> Tensor:
     """The same matrices with strides that the batched routine takes. With any others torch loops over trials."""
-    trials, rows, columns = matrices.shape
+    rows, columns = matrices.shape[1:]
     trial_stride, row_stride, column_stride = matrices.stride()
     if rows == 1 and column_stride == 1:
         return matrices.as_strided(matrices.shape, (trial_stride, columns, 1))

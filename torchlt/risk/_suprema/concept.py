@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlt._random import coin_flips
-from torchlt._trials import Columns
+from torchlt._trials import Block, Columns
 from torchlt.hypotheses import HypothesisClass
 from torchlt.hypotheses._points import Points
 from torchlt.hypotheses._tight import BoxUnions
@@ -32,6 +32,10 @@ class OnConcept(ABC):
 
     @abstractmethod
     def run(self, trials: int, size: int) -> Columns: ...
+
+    def run_block(self, block: Block) -> Columns:
+        """The last block runs whole, so that more trials keep the earlier ones."""
+        return self.run(block.trials, block.size)
 
     def _signs(self, inside: Tensor) -> Tensor:
         if self.problem.flip:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from torchlt._inputs import as_labels
-from torchlt._trials import Columns
+from torchlt._trials import Block, Columns
 from torchlt.hypotheses import HypothesisClass
 from torchlt.learners._erm import search_bytes
 from torchlt.problems import Population
+from torchlt.risk._samples import Samples
 from torchlt.shattering._questions import read
 
 
@@ -17,6 +18,7 @@ class OnPopulation:
     def __init__(self, cls: HypothesisClass, problem: Population, erm: bool, device: torch.device) -> None:
         x, y = problem.on(device)
         self.cls, self.problem, self.device = cls, problem, device
+        self.samples = Samples(problem, device)
         if x.ndim != 2 or y.ndim != 1:
             raise ValueError(
                 f"uniform_gap needs rows of points with one label each, got {tuple(x.shape)} and {tuple(y.shape)}"
@@ -35,8 +37,9 @@ class OnPopulation:
     def _held(self, weights: Tensor, counted: Tensor) -> Tensor:
         return (self.cls.heaviest(self.points, weights[None])[0] * counted).sum(-1)
 
-    def run(self, trials: int, size: int) -> Columns:
-        rows = torch.randint(self.points.n, (trials, size), device=self.device)
+    def run_block(self, block: Block) -> Columns:
+        trials, size = block.kept, block.size
+        rows = self.samples.rows(block, trials)
         counts = self.signs.new_zeros(trials, self.points.n).scatter_add_(
             1, rows, self.signs.new_ones(()).expand_as(rows)
         )
