@@ -16,6 +16,29 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# The cases in which a parametrised fixture gives the card, where there is one.
+CUDA_CASES = {("device", "cuda"), ("path", "fused"), ("path", "plain")}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_cuda_case = any(parameters.get(fixture) == case for fixture, case in CUDA_CASES)
+        if is_cuda_case or "fused_device" in item.fixturenames:
+            item.add_marker("cuda")
+
+
+@pytest.fixture(autouse=True)
+def _replace_a_worker_whose_card_has_faulted():
+    """After an illegal access or a device-side assertion, every later CUDA call in the process would fail too."""
+    yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)  # xdist blames this test and starts another worker
+
 
 @pytest.fixture(autouse=True)
 def _seeded_and_in_a_scratch_folder(request):
