@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from benchmarks.harness import HEADER, describe_machine
+from benchmarks.harness import HEADER, describe_machine, print_header
 from torchlt._inputs import as_device
 
 NAMES = (
@@ -43,8 +43,7 @@ def main() -> None:
     for name in args.names or [name for name in NAMES if args.mnist or name != "pacbayes"]:
         module = importlib.import_module(f"benchmarks.{name}")
         print(f"\n## {name}: {module.__doc__}\n")
-        header = getattr(module, "HEADER", HEADER)
-        print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+        print_header(getattr(module, "HEADER", HEADER))
         module.run(device, *[args.mnist] * (name == "pacbayes"))
 
 

@@ -2,11 +2,13 @@
 
 import ctypes
 import importlib.metadata
+import os
 import platform
 import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -21,6 +23,12 @@ class Scaled(NamedTuple):
 
     work: Work
     factor: float
+
+
+class Once(NamedTuple):
+    """A slow peer with nothing to compile: the one call that gives its answer also gives its time."""
+
+    work: Work
 
 
 def describe_machine(device: torch.device) -> str:
@@ -45,6 +53,12 @@ def time_once(work: Work, device: torch.device, repeats: int = 1) -> float:
         work()
     wait(device)
     return (time.perf_counter() - start) / repeats
+
+
+def answer_and_time(work: Work, device: torch.device) -> tuple[Any, float]:
+    answers = []
+    seconds = time_once(lambda: answers.append(work()), device)
+    return answers.pop(), seconds
 
 
 def measure(work: Work, device: torch.device) -> tuple[Any, float]:
@@ -76,22 +90,26 @@ def compare(
     label: str,
     device: torch.device,
     ours: Work,
-    peers: Mapping[str, Work | Scaled],
+    peers: Mapping[str, Work | Scaled | Once],
     agree: Callable[[Any, Any], object],
     floor: Work | Scaled | None = None,
     rounds: int = 9,
-) -> None:
+) -> dict[str, float]:
     """Print a row for each peer. Contenders take turns, and each figure is the median over ``rounds``.
 
-    ``agree(our answer, the peer's)`` raises if they differ.
+    ``agree(our answer, the peer's)`` raises if they differ. Returns the seconds of "ours", each peer and "floor".
     """
     entries = {"ours": ours, **peers} | ({"floor": floor} if floor else {})
-    jobs = {name: job if isinstance(job, Scaled) else Scaled(job, 1) for name, job in entries.items()}
-    repeats, memory, answers = {}, {}, {}
-    for name, job in jobs.items():
-        if time_once(job.work, device) < 1:  # the first call may compile
-            repeats[name] = max(1, int(0.03 / time_once(job.work, device)))
-        answers[name], memory[name] = measure(job.work, device)
+    jobs, repeats, memory, answers, times = {}, {}, {}, {}, {}
+    for name, entry in entries.items():
+        if isinstance(entry, Once):
+            answers[name], times[name] = answer_and_time(entry.work, device)
+        else:
+            job = jobs[name] = entry if isinstance(entry, Scaled) else Scaled(entry, 1)
+            job.work()  # the first call may compile
+            (answers[name], memory[name]), seconds = answer_and_time(partial(measure, job.work, device), device)
+            if seconds < 1:
+                repeats[name] = max(1, int(0.03 / time_once(job.work, device)))
         if name in peers:
             agree(answers["ours"], answers.pop(name))
     answers.clear()
@@ -99,10 +117,15 @@ def compare(
     for _ in range(rounds):
         for name, job in jobs.items():
             samples[name].append(time_once(job.work, device, repeats.get(name, 1)) * job.factor)
-    times = {name: statistics.median(values) for name, values in samples.items()}
+    times |= {name: statistics.median(values) for name, values in samples.items()}
     for name in peers:
-        memories = f"{memory['ours']:.0f}, {memory[name]:.0f}"
+        memories = ", ".join(f"{memory[contender]:.0f}" for contender in ("ours", name) if contender in memory)
         report(label, times["ours"], name, times[name], times.get("floor"), memories)
+    return times
+
+
+def print_header(header: tuple[str, ...] = HEADER) -> None:
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
 
 
 def report(
@@ -113,6 +136,29 @@ def report(
         against = [duration(theirs), f"{theirs / ours:,.0f}×" if theirs >= 100 * ours else f"{theirs / ours:.2f}×"]
     cells = [label, duration(ours), peer, *against, f"{floor / ours:.0%}" if floor else "", memory]
     print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def at_least(label: str, figure: float, target: float, unit: str) -> None:
+    """Judge a figure, as in ``at_least("1,000 networks", speed_up, 300, "× a loop")``."""
+    verdict(figure >= target, f"{label}: {_number(figure)}{unit} (target: at least {target:,.10g})")
+
+
+def at_most(label: str, figure: float, target: float, unit: str) -> None:
+    verdict(figure <= target, f"{label}: {_number(figure)}{unit} (target: at most {target:,.10g})")
+
+
+def verdict(met: bool | None, text: str) -> None:
+    """Say whether a target is met, now and in the summary of ``.ci/card``. ``None`` means that its peer is absent."""
+    word = {True: "met", False: "MISSED", None: "no peer"}[met]
+    line = f"{word:8}{text}"
+    print(line, flush=True)
+    if path := os.environ.get("CARD_VERDICTS"):
+        with open(path, "a", encoding="utf-8") as file:
+            print(line, file=file)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
 
 
 def duration(seconds: float) -> str:
