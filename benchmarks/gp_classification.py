@@ -12,7 +12,7 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern
 from sklearn.model_selection import train_test_split
 
 from benchmarks.gp_regression import START, make_data, matern, same_evidence, time_memory, with_gradient
-from benchmarks.harness import compare, product_floor, report, time_once
+from benchmarks.harness import Once, at_least, compare, product_floor, report, time_once
 from torchlt import gp
 
 
@@ -76,6 +76,23 @@ def variational(x, y, new):
     return (torch.nn.functional.normalize(chances.mean(0), 1) if classes > 2 else chances).numpy()
 
 
+def time_evidence(n, device, peer_once=False):
+    x, y = labelled(n, device)
+    model = gp.GPClassification(x, y, kernel=matern())
+    fitted = scikit_learn(x, y, optimizer=None)
+    theirs = partial(fitted.log_marginal_likelihood, fitted.kernel_.theta, eval_gradient=True)
+    peers = {
+        "scikit-learn": Once(theirs) if peer_once else theirs,
+        "plain torch Newton, no gradient": partial(plain_newton, x, y),
+    }
+
+    def step():
+        return with_gradient(model.log_evidence(), model)
+
+    floor = product_floor(n**3, device)
+    return compare(f"evidence and gradient, n = {n:,}", device, step, peers, same_evidence, floor, rounds=3)
+
+
 def time_real_data(name, device):
     inputs, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
     x, new, y, truth = train_test_split(inputs, labels, test_size=0.5, random_state=0, stratify=labels)
@@ -113,22 +130,7 @@ def run(device):
     warnings.simplefilter("ignore")  # scikit-learn's, about hyperparameters at their bounds
     on_card = device.type == "cuda"
     for n in (300, 4000 if on_card else 2000):
-        x, y = labelled(n, device)
-        model, peer = gp.GPClassification(x, y, kernel=matern()), scikit_learn(x, y, optimizer=None)
-        peers = {
-            "scikit-learn": partial(peer.log_marginal_likelihood, peer.kernel_.theta, eval_gradient=True),
-            "plain torch Newton, no gradient": partial(plain_newton, x, y),
-        }
-        step = lambda model=model: with_gradient(model.log_evidence(), model)  # noqa: E731
-        compare(
-            f"evidence and gradient, n = {n:,}",
-            device,
-            step,
-            peers,
-            same_evidence,
-            product_floor(n**3, device),
-            rounds=3,
-        )
+        time_evidence(n, device)
     for n in (16_384, 50_000) if on_card else (4000,):
         time_memory(gp.GPClassification(*labelled(n, device), kernel=matern()), device)
 
@@ -147,3 +149,9 @@ def run(device):
     )
     for name in ("breast_cancer", "wine", "digits"):
         time_real_data(name, device)
+
+
+def evidence_target(device, small):
+    n = 200 if small else 4000
+    times = time_evidence(n, device, peer_once=True)
+    at_least(f"Laplace evidence and gradient, n = {n:,}", times["scikit-learn"] / times["ours"], 500, "× scikit-learn")

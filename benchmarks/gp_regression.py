@@ -10,7 +10,17 @@ from gpytorch import kernels
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
-from benchmarks.harness import compare, measure, product_floor, report, time_once
+from benchmarks.harness import (
+    answer_and_time,
+    at_least,
+    compare,
+    duration,
+    measure,
+    product_floor,
+    report,
+    time_once,
+    verdict,
+)
 from torchlt import gp
 
 FORCED, START = "gpytorch, Cholesky forced", float(np.log(2))
@@ -63,8 +73,12 @@ def scikit_learn(x, y, **options):
 
 def same_evidence(ours, theirs):
     assert abs(ours[0] - theirs[0]) < 1e-3
-    if isinstance(theirs[1], torch.Tensor):
-        torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=1e-4)
+    gradient = theirs[1]
+    if isinstance(gradient, np.ndarray):
+        # scikit-learn's is to log lengthscales, and ours to raw values of 0, where softplus has slope ½.
+        gradient = torch.tensor(gradient[None, 1:9]) / (2 * START)
+    if isinstance(gradient, torch.Tensor):
+        torch.testing.assert_close(ours[1].double(), gradient.double(), rtol=1e-4, atol=1e-4)
 
 
 def time_evidence(n, make_kernel, device, label="evidence and gradient", every_peer=False):
@@ -75,7 +89,7 @@ def time_evidence(n, make_kernel, device, label="evidence and gradient", every_p
     if every_peer and n <= 4096:
         fitted = scikit_learn(x, y, optimizer=None)
         peers["scikit-learn"] = partial(fitted.log_marginal_likelihood, fitted.kernel_.theta, eval_gradient=True)
-    compare(f"{label}, n = {n:,}", device, step, peers, same_evidence, product_floor(n**3, device), rounds=3)
+    times = compare(f"{label}, n = {n:,}", device, step, peers, same_evidence, product_floor(n**3, device), rounds=3)
     if every_peer:
         loose = partial(peer_step, peer, theirs, False)
         name = f"gpytorch's defaults, {abs(loose()[0] - step()[0]):,.0f} nats off"
@@ -84,12 +98,21 @@ def time_evidence(n, make_kernel, device, label="evidence and gradient", every_p
         compare(
             f"the same by the drop-in, n = {n:,}", device, drop_in, {FORCED: peers[FORCED]}, same_evidence, rounds=3
         )
+    return times
 
 
 def time_memory(model, device):
-    n, peaks = len(model.x), []
-    seconds = time_once(lambda: peaks.append(measure(lambda: model.log_evidence().backward(), device)[1]), device)
-    report(f"evidence and gradient, n = {n:,}: {peaks[0] * 1e6 / (8 * n * n):.2f} matrices at the peak", seconds)
+    def step():
+        value = model.log_evidence()
+        value.backward()
+        return value.item()
+
+    n = len(model.x)
+    (value, peak), seconds = answer_and_time(partial(measure, step, device), device)
+    assert np.isfinite(value)
+    assert all(parameter.grad.isfinite().all() for parameter in model.kernel.parameters())
+    report(f"evidence and gradient, n = {n:,}: {peak * 1e6 / (8 * n * n):.2f} matrices at the peak", seconds)
+    return seconds
 
 
 def time_prediction(n, device):
@@ -150,3 +173,15 @@ def run(device):
         time_memory(ours_on(*make_data(n, device), matern()), device)
     time_prediction(large, device)
     time_fit(4096 if on_card else 2000, device)
+
+
+def evidence_target(device, small):
+    n = 200 if small else 16_384
+    times = time_evidence(n, matern, device)
+    at_least(f"GP evidence and gradient, n = {n:,}", times[FORCED] / times["ours"], 3.5, f"× {FORCED}")
+
+
+def size_target(device, small):
+    n = 500 if small else 90_000
+    seconds = time_memory(ours_on(*make_data(n, device), matern()), device)
+    verdict(True, f"GP evidence and gradient, n = {n:,}: {duration(seconds)} on a first call (target: it runs)")

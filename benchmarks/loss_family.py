@@ -5,8 +5,9 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from benchmarks.harness import compare
-from benchmarks.losses import agree, forward_and_backward
+from benchmarks.harness import at_least, at_most, compare
+from benchmarks.losses import NAMES, agree, dtype_name, forward_and_backward
+from benchmarks.losses import time_loss as time_common_loss
 from torchlt import losses
 
 
@@ -19,18 +20,34 @@ def time_loss(label, name, prediction, target, device, **options):
         partial(forward_and_backward, loss(m), prediction.requires_grad_(), target) for m in (losses, functional)
     )
     data, spare, floor = prediction.detach(), torch.zeros_like(prediction), None
-    if prediction.numel() > 2**20:
+    if prediction.numel() > 2**16:
         floor = partial(torch.add, data, target if target.shape == data.shape else 1, out=spare)
-    compare(label, device, ours, {"torch": theirs}, agree, floor, rounds=5)
+    return compare(label, device, ours, {"torch": theirs}, agree, floor, rounds=5)
+
+
+def time_cross_entropy(rows, classes, device):
+    scores = torch.randn(rows, classes, device=device)
+    labels = torch.randint(classes, (rows,), device=device)
+    return time_loss(f"cross entropy, {rows:,} × {classes:,}", "cross_entropy", scores, labels, device)
+
+
+def time_elementwise(size, device):
+    """The times of each loss, by its name."""
+    f = torch.randn(size, device=device)
+    y, variance = torch.rand(2, size, device=device)
+    return {
+        "L1": time_loss(f"L1, {size:,}", "l1_loss", f, y, device),
+        "Gaussian NLL": time_loss(f"Gaussian NLL, {size:,}", "gaussian_nll_loss", f, y, device, var=variance + 0.1),
+        "Poisson NLL": time_loss(f"Poisson NLL, {size:,}", "poisson_nll_loss", f, 4 * y, device),
+    }
 
 
 def run(device):
     large = 2**27 if device.type == "cuda" else 2**24
     for size in (1024, large):
-        f, y, weight = torch.randn(size, device=device), *torch.rand(2, size, device=device)
-        time_loss(f"L1, {size:,}", "l1_loss", f, y, device)
-        time_loss(f"Gaussian NLL, {size:,}", "gaussian_nll_loss", f, y, device, var=weight + 0.1)
-        time_loss(f"Poisson NLL, {size:,}", "poisson_nll_loss", f, 4 * y, device)
+        time_elementwise(size, device)
+    f = torch.randn(large, device=device)
+    y, weight = torch.rand(2, large, device=device)
     time_loss("Poisson NLL, full", "poisson_nll_loss", f, 4 * y, device, full=True)
     for label, name in (("MSE", "mse_loss"), ("L1", "l1_loss"), ("BCE", "binary_cross_entropy_with_logits")):
         time_loss(f"{label}, sum", name, f, y, device, reduction="sum")
@@ -39,15 +56,50 @@ def run(device):
     time_loss("BCE, pos_weight", name, f.detach().view(-1, 64), y.view(-1, 64), device, pos_weight=weight[:64])
 
     for rows, classes in ((128, 8), (1024, 64), (large // 10, 10), (large // 50_000, 50_000), (large // 1000, 1000)):
-        scores, labels = torch.randn(rows, classes, device=device), torch.randint(classes, (rows,), device=device)
-        time_loss(f"cross entropy, {rows:,} × {classes:,}", "cross_entropy", scores, labels, device)
+        time_cross_entropy(rows, classes, device)
+    scores = torch.randn(large // 1000, 1000, device=device)
+    labels = torch.randint(1000, (len(scores),), device=device)
     for label, options in {
         "sum": {"reduction": "sum"},
         "none": {"reduction": "none"},
-        "weight and ignore_index": {"weight": weight[:classes], "ignore_index": 3},
+        "weight and ignore_index": {"weight": weight[:1000], "ignore_index": 3},
         "smoothing": {"label_smoothing": 0.1},
     }.items():
         time_loss(f"the same, {label}", "cross_entropy", scores, labels, device, **options)
     time_loss("the same, soft targets", "cross_entropy", scores, scores.detach().flip(0).softmax(1), device)
     maps = torch.randn(large // (21 * 128 * 128), 21, 128, 128, device=device)
     time_loss("cross entropy, 21 classes on 128 × 128 maps", "cross_entropy", maps, maps.argmin(1), device)
+
+
+def floor_targets(device, small):
+    size = 2**17 if small else 2**27
+
+    def judge(label, dtype, ratio):
+        at_most(f"{label}, {size:,} {dtype_name(dtype)}", ratio, 1.15, "× the memory floor")
+
+    for dtype in (torch.float32, torch.bfloat16):
+        for label, name in NAMES.items():
+            times = time_common_loss(label, name, size, dtype, device, floor=True, rounds=1 if small else 9)
+            judge(label, dtype, times["ours"] / times["floor"])
+    for label, times in time_elementwise(size, device).items():
+        arrays = 4 if label == "Gaussian NLL" else 3  # it reads a variance too, and the timed floor moves three
+        judge(label, torch.float32, times["ours"] / (times["floor"] * arrays / 3))
+
+
+def cross_entropy_targets(device, small):
+    size = 2**17 if small else 2**27
+    for classes in (10, 1000, 50_000):
+        rows = size // classes
+        times = time_cross_entropy(rows, classes, device)
+        at_least(f"cross entropy, {rows:,} × {classes:,}", times["torch"] / times["ours"], 2, "× torch")
+
+
+def overhead_targets(device, small):
+    """These sizes are small already."""
+    results = {
+        label: time_common_loss(label, name, 1024, torch.float32, device, rounds=5) for label, name in NAMES.items()
+    }
+    results |= time_elementwise(1024, device)
+    results["cross entropy"] = time_cross_entropy(128, 8, device)
+    for label, times in results.items():
+        at_most(f"{label}, 1,024 elements", times["ours"] / times["torch"], 1.5, "× torch's time")

@@ -24,23 +24,27 @@ def agree(ours, theirs):
         assert (mine - other).abs().max() <= tolerance * other.abs().max()
 
 
-def time_loss(label, name, size, dtype, device, large):
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def time_loss(label, name, size, dtype, device, *, floor=False, compiled=False, rounds=15):
     prediction = torch.randn(size, device=device)
     prediction = (prediction.clamp(-4, 4).sigmoid() if label == "BCELoss" else prediction).to(dtype).requires_grad_()
     target, spare = (torch.rand(size, device=device) > 0.5).to(dtype), torch.zeros_like(prediction)
     theirs = getattr(functional, name)
     peers = {"torch": theirs}
-    if large:
+    if compiled:
         torch.compiler.reset()
         peers["torch.compile"] = torch.compile(lambda f, y: theirs(f, y), dynamic=False)
-    compare(
-        f"{label}, {size:,} {str(dtype).removeprefix('torch.')}",
+    return compare(
+        f"{label}, {size:,} {dtype_name(dtype)}",
         device,
         partial(forward_and_backward, getattr(losses, name), prediction, target),
         {peer: partial(forward_and_backward, loss, prediction, target) for peer, loss in peers.items()},
         agree,
-        floor=partial(torch.add, prediction.detach(), target, out=spare) if large else None,
-        rounds=15,
+        floor=partial(torch.add, prediction.detach(), target, out=spare) if floor else None,
+        rounds=rounds,
     )
 
 
@@ -48,6 +52,6 @@ def run(device):
     largest = 2**27 if device.type == "cuda" else 2**24
     for label, name in NAMES.items():
         for size in (16, 1024, 30_011, 1_000_003, 5_000_011):
-            time_loss(label, name, size, torch.float32, device, large=False)
+            time_loss(label, name, size, torch.float32, device)
         for dtype in (torch.float32, torch.bfloat16):
-            time_loss(label, name, largest, dtype, device, large=True)
+            time_loss(label, name, largest, dtype, device, floor=True, compiled=True)

@@ -1,14 +1,20 @@
 """exact labelings and VC dimensions, beside the methods that users write today; the floor is writing the answer."""
 
 import itertools
+import subprocess
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.optimize import linprog
 
-from benchmarks.harness import Scaled, compare, report, time_once
+from benchmarks.harness import Scaled, at_least, compare, duration, report, time_once, verdict
+from benchmarks.programs import threshold_variables
 from torchlt import hypotheses, shattering
+
+THRESHOLD_FUNCTIONS = {3: 104, 4: 1882, 6: 15_028_134, 7: 8_378_070_864}  # by the number of variables
+DIMENSIONS = {(32, 12): 4, (256, 64): 7, (512, 64): 7}  # of random_matrix, by its shape
 
 
 def by_linear_programmes(points):
@@ -35,6 +41,46 @@ def median_time(work, device, rounds=5):
     return sorted(time_once(work, device) for _ in range(rounds))[rounds // 2]
 
 
+def time_labelings(cls, points, device):
+    """Our seconds, the floor's, and the number of labelings."""
+    work = partial(shattering.labelings, cls, points)
+    words = work().words
+    return median_time(work, device), median_time(words.zero_, device), len(words)
+
+
+def time_halfplanes(points, device):
+    """Our seconds and the number of labelings, for sets in general position."""
+    sets, n, _ = points.shape
+    seconds, floor, total = time_labelings(hypotheses.Halfspaces(2), points, device)
+    same(total, sets * (n * n - n + 2))  # Cover's count
+    rates = f"{sets / seconds:.1e} sets/s, {total / seconds:.1e} labelings/s"
+    report(f"halfplanes, {sets:,} sets of {n}: {rates}", seconds, floor=floor)
+    return seconds, total
+
+
+def time_thresholds(variables, device, rounds):
+    cube = torch.tensor(list(itertools.product([0, 1], repeat=variables)), device=device)
+    count = partial(shattering.count, hypotheses.Halfspaces(variables), cube)
+    seconds = median_time(lambda: same(count(), THRESHOLD_FUNCTIONS[variables]), device, rounds)
+    report(f"threshold functions of {variables} variables", seconds)
+    return seconds
+
+
+def random_matrix(rows, columns):
+    return np.random.RandomState(0).rand(rows, columns) < 0.5
+
+
+def dimension(matrix, device):
+    return shattering.vc_dimension(hypotheses.Finite(matrix), device=device, progress=False).upper
+
+
+def time_dimension(rows, columns, device):
+    matrix = random_matrix(rows, columns)
+    seconds = median_time(lambda: same(dimension(matrix, device), DIMENSIONS[rows, columns]), device, rounds=3)
+    report(f"VC dimension, random {rows} × {columns}", seconds)
+    return seconds
+
+
 def run(device):
     scale, plane = 100 if device.type == "cuda" else 1, hypotheses.Halfspaces(2)
     small = torch.randn(20_000 * scale, 8, 2, device=device)
@@ -52,22 +98,9 @@ def run(device):
         rounds=5,
     )
 
-    def rate(cls, points):
-        words = shattering.labelings(cls, points).words
-        return (
-            median_time(partial(shattering.labelings, cls, points), device),
-            median_time(words.zero_, device),
-            len(words),
-        )
-
     sets = 10_000 * scale
     points = torch.randn(sets, 16, 2, device=device)
-    seconds, floor, total = rate(plane, points)
-    report(
-        f"halfplanes, {sets:,} sets of 16: {sets / seconds:.1e} sets/s, {total / seconds:.1e} labelings/s",
-        seconds,
-        floor=floor,
-    )
+    seconds, total = time_halfplanes(points, device)
     for name, cls, some in [
         ("intervals, sets of 16", hypotheses.Intervals(), points[..., :1]),
         ("boxes, sets of 16", hypotheses.Boxes(2), points),
@@ -81,31 +114,58 @@ def run(device):
         ),
         ("convex sets, sets of 11", hypotheses.ConvexPolygons(), points[: sets // 10, :11]),
     ]:
-        time, floor, count = rate(cls, some)
+        time, floor, count = time_labelings(cls, some, device)
         report(
             f"{name}: {count / time:.1e} labelings/s", time, "halfplanes' rate at 16", count * seconds / total, floor
         )
 
-    variables, expected = (7, 8_378_070_864) if device.type == "cuda" else (6, 15_028_134)
-    cube = torch.tensor(list(itertools.product([0, 1], repeat=variables)), device=device)
-    counting = lambda: same(shattering.count(hypotheses.Halfspaces(variables), cube), expected)  # noqa: E731
-    report(f"threshold functions of {variables} variables", median_time(counting, device, 3))
+    time_thresholds(7 if device.type == "cuda" else 6, device, rounds=3)
 
-    def dimension(matrix):
-        return shattering.vc_dimension(hypotheses.Finite(matrix), device=device, progress=False).upper
-
-    matrix = np.random.RandomState(0).rand(64, 32) < 0.5
+    matrix = random_matrix(64, 32)
     compare(
         "VC dimension, random 64 × 32",
         device,
-        partial(dimension, matrix),
+        partial(dimension, matrix, device),
         {"NumPy over subsets": partial(by_subsets, matrix)},
         same,
         rounds=1,
     )
     for rows in (256, 512) if device.type == "cuda" else (256,):
-        matrix = np.random.RandomState(0).rand(rows, 64) < 0.5
-        report(
-            f"VC dimension, random {rows} × 64",
-            median_time(lambda matrix=matrix: same(dimension(matrix), 7), device, 3),
-        )
+        time_dimension(rows, 64, device)
+
+
+def halfplanes_target(device, small):
+    sets = 20 if small else 1_000_000
+    seconds, _ = time_halfplanes(torch.randn(sets, 16, 2, device=device), device)
+    at_least(f"halfplane labelings, {sets:,} sets of 16", sets / seconds, 5e7, " sets a second")
+
+
+def dimension_target(device, small, program=None):
+    """``program`` is the path of the compiled peer."""
+    shape = (32, 12) if small else (512, 64)
+    seconds = time_dimension(*shape, device)
+    output = None
+    if program:
+        lines = "\n".join("".join(row) for row in np.where(random_matrix(*shape), "1", "0"))
+        output = subprocess.check_output([program], input=lines, text=True)
+    judge_against_program("VC dimension, random {} × {}".format(*shape), DIMENSIONS[shape], seconds, output, 50)
+
+
+def thresholds_target(device, small, program_output=None):
+    """``program_output`` is a file or pipe that gives the peer's line, or nothing if the peer did not finish."""
+    variables = threshold_variables(small)
+    time_thresholds(variables - 1, device, rounds=1)  # warms up, and leaves a figure if the next runs out of time
+    seconds = time_thresholds(variables, device, rounds=1)
+    output = Path(program_output).read_text() if program_output else None
+    label = f"threshold functions of {variables} variables"
+    judge_against_program(label, THRESHOLD_FUNCTIONS[variables], seconds, output, 20)
+
+
+def judge_against_program(label, answer, seconds, output, target):
+    if not output:
+        verdict(None, f"{label}: {duration(seconds)} (target: at least {target}× a one-core program)")
+        return
+    their_answer, their_seconds = output.split()
+    same(answer, int(their_answer))
+    report(label, seconds, "a one-core program", float(their_seconds))
+    at_least(label, float(their_seconds) / seconds, target, "× a one-core program")
