@@ -30,7 +30,7 @@ class Stage(NamedTuple):
 
 
 STAGES = {  # the most important first
-    "tests": Stage("benchmarks.stage:run_tests", 120),
+    "tests": Stage("benchmarks.cuda_tests:run", 120),
     "networks": Stage("benchmarks.networks:targets", 110),
     "losses": Stage("benchmarks.loss_family:floor_targets", 30),
     "cross_entropy": Stage("benchmarks.loss_family:cross_entropy_targets", 20),
