@@ -30,24 +30,24 @@ class Stage(NamedTuple):
 
 
 STAGES = {  # the most important first
-    "tests": Stage("benchmarks.cuda_tests:run", 120),
+    "tests": Stage("benchmarks.cuda_tests:run", 140),
     "networks": Stage("benchmarks.networks:targets", 110),
-    "losses": Stage("benchmarks.loss_family:floor_targets", 30),
+    "losses": Stage("benchmarks.loss_family:floor_targets", 25),
     "cross_entropy": Stage("benchmarks.loss_family:cross_entropy_targets", 20),
     "small_losses": Stage("benchmarks.loss_family:overhead_targets", 20),
     "halfplanes": Stage("benchmarks.shattering:halfplanes_target", 20),
-    "gp": Stage("benchmarks.gp_regression:evidence_target", 25),
+    "gp": Stage("benchmarks.gp_regression:evidence_target", 20),
     "large_gp": Stage("benchmarks.gp_regression:size_target", 40),
     "vc_dimension": Stage("benchmarks.shattering:dimension_target", 30),
-    "thresholds": Stage("benchmarks.shattering:thresholds_target", 45),
+    "thresholds": Stage("benchmarks.shattering:thresholds_target", 40),
     # After "thresholds", whose peer has then ended and leaves every core to scikit-learn.
-    "laplace": Stage("benchmarks.gp_classification:evidence_target", 45),
+    "laplace": Stage("benchmarks.gp_classification:evidence_target", 40),
     "uniform_gap": Stage("benchmarks.uniform_gap:targets", 20),
 }
 
 # The peer of "thresholds" takes minutes of one core, so it runs beside the stages before its own, but for these.
 UNDISTURBED = {"tests", "networks"}
-THRESHOLD_PEER_SECONDS = 210
+THRESHOLD_PEER_SECONDS = 200
 THRESHOLD_REPORT_SECONDS = 5  # for the stage to give our figure after its peer has run out of time
 
 
