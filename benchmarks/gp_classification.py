@@ -76,21 +76,21 @@ def variational(x, y, new):
     return (torch.nn.functional.normalize(chances.mean(0), 1) if classes > 2 else chances).numpy()
 
 
+def our_step(x, y):
+    model = gp.GPClassification(x, y, kernel=matern())
+    return lambda: with_gradient(model.log_evidence(), model)
+
+
 def time_evidence(n, device, peer_once=False):
     x, y = labelled(n, device)
-    model = gp.GPClassification(x, y, kernel=matern())
     fitted = scikit_learn(x, y, optimizer=None)
     theirs = partial(fitted.log_marginal_likelihood, fitted.kernel_.theta, eval_gradient=True)
     peers = {
         "scikit-learn": Once(theirs) if peer_once else theirs,
         "plain torch Newton, no gradient": partial(plain_newton, x, y),
     }
-
-    def step():
-        return with_gradient(model.log_evidence(), model)
-
     floor = product_floor(n**3, device)
-    return compare(f"evidence and gradient, n = {n:,}", device, step, peers, same_evidence, floor, rounds=3)
+    return compare(f"evidence and gradient, n = {n:,}", device, our_step(x, y), peers, same_evidence, floor, rounds=3)
 
 
 def time_real_data(name, device):
@@ -153,5 +153,9 @@ def run(device):
 
 def evidence_target(device, small):
     n = 200 if small else 4000
+    # Ours first and alone, which leaves a figure if scikit-learn runs out of time.
+    step = our_step(*labelled(n, device))
+    step()
+    report(f"evidence and gradient, n = {n:,}", time_once(step, device))
     times = time_evidence(n, device, peer_once=True)
     at_least(f"Laplace evidence and gradient, n = {n:,}", times["scikit-learn"] / times["ours"], 500, "× scikit-learn")
