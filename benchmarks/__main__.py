@@ -12,6 +12,7 @@ NAMES = (
     "maximum_likelihood",
     "training_step",
     "risk_gap",
+    "networks",
     "empirical_risk",
     "bounds",
     "uniform_gap",

@@ -1,4 +1,4 @@
-"""Other ways to train many networks with Adam. Each maps a `Job`, samples and a step count to predictions."""
+"""Other ways to train many networks. Each returns every network's outputs for the ``judged`` inputs."""
 
 import os
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def batches(job, x, steps):
         yield order[step % per_epoch]
 
 
-def fused_loop(job, x, y, steps):
+def fused_loop(job, x, y, steps, judged):
     predictions = []
     for inputs, targets in zip(x, y, strict=True):
         model = job.make_model().to(x.device)
@@ -43,11 +43,11 @@ def fused_loop(job, x, y, steps):
             optimizer.zero_grad()
             job.loss(model(inputs[rows]), targets[rows]).backward()
             optimizer.step()
-        predictions.append(model.eval()(inputs).detach())
+        predictions.append(model.eval()(judged).detach())
     return torch.stack(predictions)
 
 
-def torch_func(job, x, y, steps):
+def torch_func(job, x, y, steps, judged):
     """The ensembling recipe of torch's manual, with one fused Adam over the stacked weights."""
     template = job.make_model().to("meta")
     weights, buffers = stack_module_state([job.make_model() for _ in x])
@@ -68,17 +68,23 @@ def torch_func(job, x, y, steps):
             weights[name].grad = slope.contiguous()
         optimizer.step()
     template.eval()
-    return vmap(predict)(weights, buffers, x)
+    return vmap(predict, (0, 0, None))(weights, buffers, judged)
 
 
-def warm_jax(job, x, y, steps):
+def warm_jax(job, x, y, steps, judged):
     """vmap over a scan, compiled once for each step count. Its batches are drawn once too, outside the timing."""
     train, jax = _jax_training(job, steps, *x.shape[:2])
     layers = zip(*(job.make_model() for _ in x), strict=True)
     weights = [[w.detach().numpy() for w in stack_module_state(list(layer))[0].values()] for layer in layers]
     with jax.default_device(jax.devices(x.device.type)[0]):
-        predictions = train(weights, x.cpu().numpy(), y.cpu().numpy())
+        predictions = train(weights, *(tensor.cpu().numpy() for tensor in (x, y, judged)))
     return torch.tensor(np.array(predictions), device=x.device)
+
+
+def cold_jax(*arguments):
+    """A first call, which traces and compiles."""
+    _jax_training.cache_clear()
+    return warm_jax(*arguments)
 
 
 @cache
@@ -116,7 +122,7 @@ def _jax_training(job, steps, trials, size):
             return (jax.nn.softplus(scores) - targets * scores).mean()
         return -(jax.nn.log_softmax(scores) * jax.nn.one_hot(targets, scores.shape[1])).sum(1).mean()
 
-    def fit(key, rows, start, x, y):
+    def fit(key, rows, start, x, y, judged):
         def step(state, now):
             weights, first, second = state
             t, rows = now
@@ -128,9 +134,11 @@ def _jax_training(job, steps, trials, size):
             return (jax.tree.map(lambda w, move: w - RATE * move, weights, moves), first, second), None
 
         zeros = jax.tree.map(jnp.zeros_like, start)
-        return predict(jax.lax.scan(step, (start, zeros, zeros), (jnp.arange(1, steps + 1), rows))[0][0], x)
+        return predict(jax.lax.scan(step, (start, zeros, zeros), (jnp.arange(1, steps + 1), rows))[0][0], judged)
 
     rows = None
     if job.batch_size is not None:
         rows = jnp.asarray(torch.stack(list(batches(job, torch.empty(trials, size), steps)), 1).int().numpy())
-    return partial(jax.jit(jax.vmap(fit)), jax.random.split(jax.random.key(0), trials), rows), jax
+    return partial(
+        jax.jit(jax.vmap(fit, (0, 0, 0, 0, 0, None))), jax.random.split(jax.random.key(0), trials), rows
+    ), jax

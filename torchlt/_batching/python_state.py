@@ -48,6 +48,10 @@ class PythonState:
         places = (place for place in self._places if streams or place.undo is not None)
         return next((place.name for place in places if place.has_changed()), None)
 
+    def moved_stream(self) -> str | None:
+        """The name of a stream that has moved, if there is one."""
+        return next((place.name for place in self._places if place.undo is None and place.has_changed()), None)
+
     def restore(self) -> None:
         for place in self._places:
             if place.undo is not None and place.has_changed():

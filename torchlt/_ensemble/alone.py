@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,8 +17,8 @@ from torchlt._random import Bookmark, derive_seed, reseed
 
 def train_alone(
     method: Method, model: nn.Module, roots: Sequence[object], x: Tensor, y: Tensor, seed: int, stops: Sequence[int]
-) -> Iterator[None]:
-    """Train ``model`` on one sample, pausing after each of ``stops`` steps.
+) -> Iterator[Tensor | None]:
+    """Train ``model`` on one sample, pausing after each of ``stops`` steps to yield its first batch's objective.
 
     The caller puts the Python state of ``roots`` back at each pause, and this trial's returns when it goes on.
     """
@@ -28,25 +29,28 @@ def train_alone(
     scheduler = method.new_scheduler(optimizer, method.total_steps(len(x)))
     takes_loss = scheduler is not None and reads_loss(scheduler)
     batches = batch_rows(1, len(x), method.batch_length(len(x)), seed, x.device)
+    first_value = None
 
     for start, stop in zip([0, *stops], stops, strict=False):
-        for _ in range(start, stop):
+        for step in range(start, stop):
             rows = next(batches)
             inputs, targets = (x, y) if rows is None else (x[rows[0]], y[rows[0]])
             backward = partial(method.backward, feed, trained, method.augmented(inputs), targets)
-            value: object
+            value: Any
             if needs_closure:
                 value = optimizer.step(backward)  # type: ignore[arg-type]
             else:  # hooks that run before a step expect its gradients
                 value = backward()
                 optimizer.step()
+            if step == 0:
+                first_value = value
             if scheduler is not None:
                 scheduler.step(*[value] * takes_loss)
         model.zero_grad()
         if stop == stops[-1]:
             break
         generators, python = Bookmark(x.device), PythonState([*roots, model], state_of(model).values())
-        yield
+        yield first_value
         generators.go_back()
         python.restore()
-    yield
+    yield first_value

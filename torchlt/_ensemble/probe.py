@@ -148,7 +148,7 @@ class Rehearsal:
                 tape = record(lambda: [self.method.augmented(x)], [x])
                 other = x.roll(1, 0)
                 check_replay(tape, lambda: [self.method.augmented(other)], [other])
-                if (stream := self._states["augment"].change()) is not None:
+                if (stream := self._states["augment"].moved_stream()) is not None:
                     raise Unstackable(f"draws from a stream of its own, {stream}")
                 _on_a_pair(tape)
             return tape

@@ -36,7 +36,7 @@ def work_out(method: Method, optimizer: torch.optim.Optimizer, steps: int) -> Sc
         for _ in range(steps):
             schedule.append(optimizers.group_settings(optimizer))
             scheduler.step()
-    if any(call.is_random for call in calls + later_calls) or state.change() != state.change(streams=False):
+    if any(call.is_random for call in calls + later_calls) or state.moved_stream() is not None:
         raise Unstackable("draws random numbers")
     touched = not set(map(id, own)).isdisjoint(id(tensor) for call in later_calls for tensor in call.inputs)
     if touched or before.change() or members != _members(optimizer) or not optimizers.is_elementwise(optimizer):

@@ -78,7 +78,7 @@ class _Block:
                 script, self.obstacle = None, f"the models differ in {unlike}"
 
         roots = self.rehearsal.roots
-        self.runs: list[Iterator[None]] = []
+        self.runs: list[Iterator[Tensor | None]] = []
         self.models: Fits
         if script is None:
             self.models = Separate([self.rehearsal.own(model).to(x.device) for model in models])
@@ -90,12 +90,15 @@ class _Block:
                 state = {name: tensor[part] for name, tensor in self.models.state.items()}
                 self.runs.append(train_together(method, script, state, self.x[part], y[part], seed + part.start, stops))
         self.models.example_bytes = self.rehearsal.example_bytes
-        self.start = self._objectives(self.models).abs().nan_to_num(torch.inf).clamp(min=1)
+        # A model that runs alone may count its calls or set itself up in the first, so it reports its own start.
+        unknown = torch.full((len(x),), torch.inf, device=x.device)
+        self.start = unknown if script is None else self._objectives(self.models)
 
     def advance(self, is_last: bool) -> Fits:
-        for run in self.runs:
+        for trial, run in enumerate(self.runs):
             try:
-                next(run)
+                if (start := next(run)) is not None:
+                    self.start[trial] = start
             finally:
                 self.rehearsal.python.restore()
             if is_last:
@@ -104,7 +107,7 @@ class _Block:
         for model in fits.models if isinstance(fits, Separate) else ():
             model.eval()
         fits.one_by_one = self.obstacle
-        fits.diverged = ~(self._objectives(fits) < _BLOW_UP * self.start)
+        fits.diverged = ~(self._objectives(fits) < _BLOW_UP * self.start.abs().nan_to_num(torch.inf).clamp(min=1))
         return fits
 
     def _copied(self) -> Fits:
@@ -119,8 +122,6 @@ class _Block:
     def _objectives(self, models: Fits) -> Tensor:
         """Each trial's objective in eval mode, on the start of its sample."""
         rows = max(_JUDGED_ROWS, self.method.batch_length(self.x.shape[1]))
-        if isinstance(models, Separate):  # a model may count this call too
-            models = Separate(list(map(copy_of, models.models)))
         reseed(derive_seed(0, "objectives", index=self.seed), self.x.device)
         try:
             return self.rehearsal.objective(len(models), [models(self.x[:, :rows]), self.y[:, :rows]])

@@ -42,7 +42,9 @@ def elementwise(site: Site, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     def aligned(value: Tensor) -> Tensor:
-        return value[0] if value.device != result.device else with_rank(value, result.ndim)
+        if value.device != result.device and len(value) == 1:  # a number on the CPU may meet tensors on a card
+            return value[0]
+        return with_rank(value.to(result.device), result.ndim)
 
     args, kwargs = map_tensors(aligned, args), {name: map_tensors(aligned, value) for name, value in kwargs.items()}
     # Some kernels have a fast path for contiguous tensors alone, so dimensions go in the order of the largest's memory.
