@@ -8,17 +8,23 @@ from torch import Tensor
 _HALVINGS = 50
 
 
+def falls_short(trial: Tensor, value: Tensor, expected: Tensor, rounding: Tensor) -> Tensor:
+    """Which steps from ``value`` to ``trial`` miss a share of the ``expected`` gain, by more than ``rounding``."""
+    enough = trial <= value - 1e-4 * expected.clamp(min=0) + rounding
+    return ~enough & (value + expected).isfinite()  # no step could mend the others
+
+
 def backtrack(
     objective_at: Callable[[Tensor], Tensor], value: Tensor, expected: Tensor, rounding: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Halve each problem's step until it gains a share of what is ``expected``, to within ``rounding``.
+    """Halve each problem's step for as long as it `falls_short`.
 
     Gives the lengths, shaped (..., 1, 1) to scale matrices, and the objective there.
     """
-    length, sound = torch.ones_like(value), value.isfinite() & expected.isfinite()
+    length = torch.ones_like(value)
     for _ in range(_HALVINGS):
         trial = objective_at(length[..., None, None])
-        short = ~(trial <= value - 1e-4 * length * expected.clamp(min=0) + rounding) & sound
+        short = falls_short(trial, value, length * expected, rounding)
         if not short.any():
             break
         length = torch.where(short, length / 2, length)

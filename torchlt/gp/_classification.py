@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchlt._inputs import TensorLike, as_integer
 from torchlt._memory import require_memory
 from torchlt._random import derive_seed
 from torchlt.gp import _evidence, _laplace, _probabilities
+from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._covariance import select
 from torchlt.gp._data import Data, default_kernel, read_inputs, targets_for, typical_lengthscales
 from torchlt.gp._labels import encode
@@ -227,7 +227,7 @@ class GPClassification(Model[Laplace]):
         return self.y.new_full(self.batch_shape, _FIRST_VARIANCE), {}
 
     def _ceilings(self) -> Values:
-        return {self.kernel.raw_outputscale: self.y.new_tensor(_MOST_VARIANCE)} if self._restrained else {}
+        return {self.kernel.raw_outputscale: self.y.new_full((), _MOST_VARIANCE)} if self._restrained else {}
 
     def _own_log_prior(self) -> Tensor | float:
         if not self._restrained:
@@ -237,12 +237,12 @@ class GPClassification(Model[Laplace]):
         return -penalty
 
     @torch.no_grad()
-    def _information(self, data: Data, point: Tensor, move: Callable[[Tensor], object]) -> Tensor:
+    def _information(self, data: Data, point: Tensor, coordinates: Coordinates) -> Tensor:
         """The average information of the Gaussian model that the approximation stands for."""
-        move(point)
+        coordinates.write(point)
         mean = self._mean_at(data.x)
         state = _laplace.approximate(self._covariance(data.x), mean, self._labels(data), self._guess_for(mean))[0]
-        slopes = self._changes(data, point, move, state.mode.a, lambda: self._mean_at(data.x).clone())
+        slopes = self._changes(data, point, coordinates, state.mode.a, lambda: self._mean_at(data.x).clone())
         changes = [of_kernel / math.sqrt(2) + of_mean for of_kernel, of_mean in slopes]
         pulled = torch.stack([state.curvature.times(change).flatten(-2) for change in changes], -1)
         information = torch.stack(changes, -1).flatten(-3, -2).mT @ pulled
@@ -251,10 +251,11 @@ class GPClassification(Model[Laplace]):
 
 
 def _checked(value: Tensor, converged: Tensor) -> Tensor:
-    if not value.isfinite().all():
+    finite, reached = torch.stack([value.isfinite().all(), converged.all()]).tolist()
+    if not finite:
         raise _evidence.NotPositiveDefinite(
             "the Laplace approximation failed; check that the kernel is valid and its variance finite"
         )
-    if not converged.all():
+    if not reached:
         warnings.warn("Newton's method did not reach the mode of the latent posterior; see .converged", stacklevel=4)
     return value

@@ -1,6 +1,6 @@
 """A model's free hyperparameters as coordinates that suit an optimiser: logarithms, where a value has one bound."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Coordinates:
                 if isinstance(prior, torch.distributions.Uniform):
                     margin = 1e-9 * (prior.high - prior.low)
                     self.lows[parameter], self.highs[parameter] = prior.low + margin, prior.high - margin
+        self.bounded = {parameter: _bounded(constraint) for parameter, constraint in self.constraints.items()}
         # A parameter of shape (3,) is one for each of three problems only if its module says so.
         batched = all(
             getattr(module, "batch_shape", ())[: len(batch_shape)] == batch_shape
@@ -58,11 +59,11 @@ class Coordinates:
             point = point.detach().requires_grad_()
             raws = []
             for parameter, part in zip(self.parameters, point.split(self.widths, 1), strict=True):
-                part, constraint = part.reshape(parameter.shape), self.constraints.get(parameter)
-                unit = self.units.get(parameter, 1.0)
-                raws.append(
-                    part * unit if constraint is None else constraint.inverse_transform(_bounded(part, constraint))
-                )
+                part = part.reshape(parameter.shape)
+                if (constraint := self.constraints.get(parameter)) is None:
+                    raws.append(part * self.units.get(parameter, 1.0))
+                else:
+                    raws.append(constraint.inverse_transform(self.bounded[parameter](part)))
             (rates,) = torch.autograd.grad(raws, point, list(map(torch.ones_like, raws)))
         with torch.no_grad():
             torch._foreach_copy_(list[Tensor](self.parameters), raws)
@@ -83,6 +84,12 @@ class Coordinates:
             torch.where(self.mark(highs, 1, 0) > 0, self.read(highs), starts.amax(0) + reach),
         )
 
+    def belong_to(self, module: nn.Module) -> list[bool]:
+        """For each coordinate, whether it moves one of this module's parameters."""
+        own = set(module.parameters())
+        pairs = zip(self.parameters, self.widths, strict=True)
+        return [parameter in own for parameter, width in pairs for _ in range(width)]
+
     def mark(self, chosen: Mapping[Any, Any], inside: float, outside: float) -> Tensor:
         return self._joined([torch.full_like(p, inside if p in chosen else outside) for p in self.parameters])
 
@@ -98,8 +105,11 @@ def _unbounded(value: Tensor, constraint: Any) -> Tensor:
     return torch.sub(above, below)
 
 
-def _bounded(coordinate: Tensor, constraint: Any) -> Tensor:
+def _bounded(constraint: Any) -> Callable[[Tensor], Tensor]:
+    """The inverse of `_unbounded`. Its form is chosen once, since reading the bounds waits for a card."""
     low, high = constraint.lower_bound, constraint.upper_bound
     if high.isinf().all():
-        return coordinate.exp() + low  # type: ignore[no-any-return]
-    return high - (-coordinate).exp() if low.isinf().all() else low + (high - low) * coordinate.sigmoid()  # type: ignore[no-any-return]
+        return lambda coordinate: coordinate.exp() + low
+    if low.isinf().all():
+        return lambda coordinate: high - (-coordinate).exp()
+    return lambda coordinate: low + (high - low) * coordinate.sigmoid()

@@ -191,13 +191,18 @@ def can_be_tiled(kernel: kernels.Kernel, x: Tensor) -> bool:
     """gpytorch's own kernels are known; a user's is tried on a few points."""
     if any(isinstance(part, (*_WHOLE_SET_KERNELS, torch.nn.modules.batchnorm._BatchNorm)) for part in kernel.modules()):
         return False
-    if all(type(part).__module__.startswith(("gpytorch.", "torch.nn.modules.container")) for part in kernel.modules()):
+    if all(map(_is_known, kernel.modules())):
         return True
     with torch.no_grad():
         few = General(kernel, x[..., :12, :])
         whole, half = few.tile(slice(None), slice(None)), slice(few.n // 2, None)
-        parts = [(half, half), (half, slice(max(1, few.n // 2)))]
-        return all(
-            torch.allclose(few.tile(*part), whole[(..., *part)], 1e-7, 1e-12 * float(whole.abs().max()))
-            for part in parts
-        )
+        before = slice(max(1, few.n // 2))
+        tiled = torch.cat([few.tile(half, half), few.tile(half, before)], -1)
+        expected = torch.cat([whole[..., half, half], whole[..., half, before]], -1)
+        leeway = 1e-7 * expected.abs() + 1e-12 * whole.abs().max()
+        return bool(((tiled - expected).abs() <= leeway).all())
+
+
+def _is_known(part: torch.nn.Module) -> bool:
+    is_default_transform = type(part) is torch.nn.Softplus  # of gpytorch's constraints
+    return is_default_transform or type(part).__module__.startswith(("gpytorch.", "torch.nn.modules.container"))

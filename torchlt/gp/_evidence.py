@@ -32,10 +32,8 @@ def factorise(fill_: Callable[[Tensor], object], noise: Tensor, batch_shape: tor
     """Factor a matrix plus diag(noise), with the least jitter that leaves every pivot above rounding error."""
     n, epsilon = noise.shape[-1], torch.finfo(noise.dtype).eps
     matrix, jitter = new_matrix(batch_shape, n, noise), noise.new_zeros(batch_shape)
-    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
     for next_jitter in (*(epsilon**power for power in (0.75, 0.625, 0.5, 0.375)), math.nan):
-        fill_(matrix)
-        start = diagonal.add_(noise).mul_(1 + jitter[..., None]).clone()
+        start = _assemble_(matrix, fill_, noise, jitter).clone()
         failed = linalg.factor_(matrix) | ~has_clear_pivots(matrix, start, n)
         if not failed.any():
             return Factor(matrix, jitter)
@@ -46,6 +44,20 @@ def factorise(fill_: Callable[[Tensor], object], noise: Tensor, batch_shape: tor
             "check that the kernel is valid for these inputs and that its hyperparameters are finite"
         )
     return Factor(matrix, jitter)
+
+
+def factorise_again(fill_: Callable[[Tensor], object], noise: Tensor, jitter: Tensor) -> Tensor:
+    """The lower factor, at the ``jitter`` that `factorise` found. It does not wait for a card."""
+    matrix = new_matrix(jitter.shape, noise.shape[-1], noise)
+    _assemble_(matrix, fill_, noise, jitter)
+    linalg.factor_(matrix)
+    return matrix
+
+
+def _assemble_(matrix: Tensor, fill_: Callable[[Tensor], object], noise: Tensor, jitter: Tensor) -> Tensor:
+    """Write the matrix that is to be factored, and give its diagonal."""
+    fill_(matrix)
+    return matrix.diagonal(dim1=-2, dim2=-1).add_(noise).mul_(1 + jitter[..., None])
 
 
 def posterior_root(covariance: Tensor, prior_variance: Tensor) -> Tensor:
@@ -102,7 +114,7 @@ class _LogDensity(torch.autograd.Function):
         (noise, residuals, jitter, *_inputs), covariance = ctx.saved_tensors, ctx.covariance
         lower, ctx.lower = ctx.lower, None
         if lower is None:  # an earlier backward has used it up
-            lower = factorise(covariance.fill_, noise, noise.shape[:-1], strict=False).lower
+            lower = factorise_again(covariance.fill_, noise, jitter)
         alpha, half = linalg.solve(lower, residuals), upstream[..., None, None] / 2
         to_noise = torch.empty_like(noise, memory_format=torch.contiguous_format)
 

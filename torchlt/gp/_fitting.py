@@ -30,13 +30,7 @@ def fit(model: "Model[Any]", most: int, progress: bool) -> tuple[Tensor, int, in
     starts = torch.stack([coordinates.read(values) for values in model._starts()])
     bounds = coordinates.bounds(starts, model._floors(), model._ceilings())
     ceiling = starts.amax(0) + coordinates.mark(model._lengthscales(), _PULLED_BACK, torch.inf)
-    # Keep one of each, in order. Starts that repeat for some problems only do no harm.
-    starts = starts[
-        [
-            not any(torch.allclose(start, other, 0, 1e-9) for other in starts[:number])
-            for number, start in enumerate(starts)
-        ]
-    ]
+    starts = _distinct(starts)
 
     stages = _stages(data, model._smallest_subset)
     counts: list[int] = []
@@ -57,6 +51,12 @@ def fit(model: "Model[Any]", most: int, progress: bool) -> tuple[Tensor, int, in
     coordinates.write(starts[0])
     converged = torch.stack([optimum.converged for optimum in optima])[best, each]
     return converged.expand(model.batch_shape.numel()).reshape(model.batch_shape), counts[-1], sum(counts[:-1])
+
+
+def _distinct(starts: Tensor) -> Tensor:
+    """One of each, in order. Starts that repeat for some problems only do no harm."""
+    alike = torch.isclose(starts[:, None], starts, 0, 1e-9).flatten(2).all(2)
+    return starts[~alike.tril(-1).any(1)]
 
 
 def _climb(
@@ -83,7 +83,7 @@ def _climb(
     def curvature(point: Tensor) -> Tensor | None:
         if point.shape[1] > _MOST_FOR_CURVATURE:
             return None
-        matrix = model._information(data, point, coordinates.write)
+        matrix = model._information(data, point, coordinates)
         if matrix is None:
             return None
         matrix = matrix.reshape(coordinates.problems, -1, *matrix.shape[-2:]).sum(1).nan_to_num(0.0, 0.0, 0.0)

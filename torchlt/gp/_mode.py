@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt._line_search import backtrack
+from torchlt._line_search import backtrack, falls_short
 from torchlt.gp._curvature import Curvature, Diagonal, Softmax
 from torchlt.likelihoods import Likelihood
 
 MOST_STEPS = 200
 _ITERATE_FROM = 384  # points; below this a factorisation at every step is cheaper
+_LEAST_ITERATED_WORK = 2**33  # n³ over all matrices; a card factors less while the iterations are still being launched
 _RANK, _MOST_ITERATIONS = 128, 30
 _EPSILON = 2.0**-52
 
@@ -56,13 +57,17 @@ def find_mode(prior: Tensor, mean: Tensor, labels: Labels, guess: Tensor | None 
     def along(a: Tensor, f: Tensor, step: Tensor, move: Tensor, length: Tensor) -> Tensor:
         return objective(a + length * step, f + length * move)
 
+    def advance(a: Tensor, f: Tensor, converged: Tensor, move: Tensor, tolerance: float, noise: Tensor) -> Mode:
+        small = move.abs().amax((-2, -1)) <= tolerance * (1 + f.abs().amax((-2, -1))) + 10 * noise
+        return Mode(a, f, objective(a, f), converged | small)
+
     a, f = torch.zeros_like(mean), mean
     if guess is not None:
         guessed = mean + prior @ guess
         better = (objective(guess, guessed) < objective(a, f))[..., None, None]
         a, f = torch.where(better, guess, a), torch.where(better, guessed, f)
     value, largest = objective(a, f), prior.diagonal(dim1=-2, dim2=-1).amax(-1)
-    iterative = _Iterative(prior) if mean.shape[-2] >= _ITERATE_FROM else None
+    iterative = _Iterative(prior) if _pays_to_iterate(mean) else None
     converged = torch.zeros_like(value, dtype=torch.bool)
     for _ in range(MOST_STEPS):
         slope, weights = labels.terms(f)
@@ -79,18 +84,31 @@ def find_mode(prior: Tensor, mean: Tensor, labels: Labels, guess: Tensor | None 
         # With a large variance, K a is a small sum of large terms.
         noise = _EPSILON * largest * a.abs().sum((-2, -1))
         expected, rounding = (gradient * move).sum((-2, -1)), 1e-13 * (1 + value.abs()) + noise
-        length, trial = backtrack(partial(along, a, f, step, move), value, expected, rounding)
-        if (length < 0.1).any():  # an inexact step need not lead downhill
-            iterative = None
-        a, f, value = a + length * step, f + length * move, trial
         # The error left is about the square of an exact step, and a thousandth of an inexact one.
-        converged |= (
-            move.abs().amax((-2, -1))
-            <= (1e-4 if guess is not None else 1e-6 if exact else 1e-7) * (1 + f.abs().amax((-2, -1))) + 10 * noise
-        )
-        if (converged | ~value.isfinite()).all():
+        tolerance = 1e-4 if guess is not None else 1e-6 if exact else 1e-7
+        # The whole step nearly always serves, so one wait for a card tells both that and whether it was the last.
+        reached = advance(a + step, f + move, converged, move, tolerance, noise)
+        short = falls_short(reached.objective, value, expected, rounding)
+        too_long, unfinished = torch.stack([short.any(), _is_unfinished(reached)]).tolist()
+        if too_long:
+            length, _ = backtrack(partial(along, a, f, step, move), value, expected, rounding)
+            reached = advance(a + length * step, f + length * move, converged, move, tolerance, noise)
+            stalled, unfinished = torch.stack([(length < 0.1).any(), _is_unfinished(reached)]).tolist()
+            if stalled:  # an inexact step need not lead downhill
+                iterative = None
+        a, f, value, converged = reached
+        if not unfinished:
             break
     return Mode(a, f, value, converged & value.isfinite())
+
+
+def _pays_to_iterate(mean: Tensor) -> bool:
+    n = mean.shape[-2]
+    return n >= _ITERATE_FROM and (mean.is_cpu or mean.numel() * n**2 >= _LEAST_ITERATED_WORK)
+
+
+def _is_unfinished(mode: Mode) -> Tensor:
+    return (~mode.converged & mode.objective.isfinite()).any()
 
 
 class _Iterative:

@@ -13,6 +13,7 @@ from torchlt._inputs import TensorLike, as_integer
 from torchlt._memory import require_memory
 from torchlt._predictors import fitting
 from torchlt.gp import _fitting
+from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._covariance import Covariance, select
 from torchlt.gp._data import Data, read_inputs, typical_lengthscales
 from torchlt.gp._evidence import posterior_root
@@ -122,20 +123,20 @@ class Model(nn.Module, ABC, Generic[State]):
         """For each GP in the batch, beyond the priors of the kernel and mean."""
         return 0.0
 
-    def _information(self, data: Data, point: Tensor, move: Callable[[Tensor], object]) -> Tensor | None:
-        """Roughly minus the Hessian of the log evidence, in the coordinates that ``move`` sets the parameters from."""
+    def _information(self, data: Data, point: Tensor, coordinates: Coordinates) -> Tensor | None:
+        """Roughly minus the Hessian of the log evidence, for the problems that were last evaluated at this point."""
         return None
 
     def _changes(
-        self, data: Data, point: Tensor, move: Callable[[Tensor], object], weights: Tensor, rest: Callable[[], Tensor]
+        self, data: Data, point: Tensor, coordinates: Coordinates, weights: Tensor, rest: Callable[[], Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
         """For each coordinate, the slopes of K·weights and of ``rest()`` at the present point, by differences."""
-        settings, step, changes = [parameter.clone() for parameter in self.kernel.parameters()], 1e-4, []
+        step, changes = 1e-4, []
         change, others = self._covariance(data.x).change_times(weights), rest()
-        for axis in torch.eye(point.shape[1], dtype=point.dtype, device=point.device):
-            move(point + step * axis)
-            same = all(map(torch.equal, settings, self.kernel.parameters()))
-            of_kernel = torch.zeros_like(weights) if same else change(self._covariance(data.x))
+        axes = torch.eye(point.shape[1], dtype=point.dtype, device=point.device)
+        for axis, moves_kernel in zip(axes, coordinates.belong_to(self.kernel), strict=True):
+            coordinates.write(point + step * axis)
+            of_kernel = change(self._covariance(data.x)) if moves_kernel else torch.zeros_like(weights)
             changes.append((of_kernel / step, (rest() - others) / step))
         return changes
 
@@ -211,12 +212,21 @@ def _mean_to(values: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            return a.device == b.device and a.dtype == b.dtype and a.equal(b)
-        return type(a) is type(b) and bool(a == b)
+    differences: list[Tensor] = []  # of tensors on a card, to be read in one wait
 
-    return len(first) == len(second) and all(map(same, first, second))
+    def may_be_same(a: Any, b: Any) -> bool:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return type(a) is type(b) and bool(a == b)
+        if a.device != b.device or a.dtype != b.dtype:
+            return False
+        if a.is_cpu or a.shape != b.shape:
+            return a.equal(b)
+        differences.append(a.ne(b).flatten())
+        return True
+
+    if len(first) != len(second) or not all(map(may_be_same, first, second)):
+        return False
+    return not (differences and torch.cat(differences).any())
 
 
 def normal(mean: Tensor, covariance: Tensor, prior_variance: Tensor) -> gpytorch.distributions.MultivariateNormal:

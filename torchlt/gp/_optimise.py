@@ -48,7 +48,8 @@ def maximise(
     """
     point = start.clamp(*bounds)
     value, slope = evaluate(point)
-    model, anchor = _Model(curvature(point)), point
+    model, anchor = _Model(curvature(point), value), point
+    renews = renews and model.curvature is not None
     active, converged = value.isfinite() & slope.isfinite().all(1), torch.zeros_like(value, dtype=torch.bool)
     length, gain, evaluations = torch.ones_like(value), torch.full_like(value, torch.inf), 1
     direction, fresh, retried = torch.zeros_like(point), active.clone(), torch.zeros_like(active)
@@ -58,12 +59,17 @@ def maximise(
         expected = torch.linalg.vecdot(direction, slope)
         converged |= active & (expected < tolerance) & ((gain < tolerance) | (expected < 1e-3 * tolerance))
         active &= ~converged
-        if evaluations >= most or not active.any():
-            return Optimum(point, value, converged, evaluations)
 
         length = length.minimum(_LONGEST_STEP / direction.abs().amax(1))
         step = torch.where(active[:, None], (point + length[:, None] * direction).clamp(*bounds) - point, 0.0)
-        new_value, new_slope = evaluate(point + step)
+        trial = point + step
+        far = (trial - anchor).abs().amax(1) > _STALE
+        # All that the loop must know from a card, in one wait.
+        any_active, any_far = torch.stack([active, far]).any(1).tolist()
+        if evaluations >= most or not any_active:
+            return Optimum(point, value, converged, evaluations)
+
+        new_value, new_slope = evaluate(trial)
         evaluations += 1
         rise, still_rising = torch.linalg.vecdot(step, slope), torch.linalg.vecdot(step, new_slope)
         fresh = active & (new_value - value > 1e-4 * rise.clamp(min=0)) & new_value.isfinite() & still_rising.isfinite()
@@ -71,7 +77,7 @@ def maximise(
         gain = torch.where(fresh, new_value - value, 0.0)
         point, slope = point + step * fresh[:, None], torch.where(fresh[:, None], new_slope, slope)
         value = torch.where(fresh, new_value, value)
-        if renews and model.curvature is not None and (stale := (point - anchor).abs().amax(1) > _STALE).any():
+        if renews and any_far and (stale := far & fresh).any():
             model.renew(curvature(point), stale)
             anchor = torch.where(stale[:, None], point, anchor)
         # Go further while the slope holds up, and back off after a failure.
@@ -88,16 +94,19 @@ def maximise(
 class _Model:
     """The inverse curvature: a starting matrix or scale, corrected by recent steps."""
 
-    def __init__(self, curvature: Tensor | None) -> None:
+    def __init__(self, curvature: Tensor | None, value: Tensor) -> None:
         self.curvature = curvature
         self.scale: Tensor | None = None
-        self.history: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.history: list[tuple[Tensor, Tensor]] = []
+        self.weights = value.new_zeros(0, len(value), 1)
+        """For each step in the history and each problem; 0 where the step is not to be used."""
 
     def learn(self, step: Tensor, change: Tensor, accepted: Tensor) -> None:
         agreement = torch.linalg.vecdot(step, change)[:, None]
         usable = accepted[:, None] & (agreement > 1e-8 * (step.norm(dim=1) * change.norm(dim=1))[:, None])
         change = torch.where(usable, change, 0.0)
-        self.history = [*self.history[1 - _MEMORY :], (step, change, torch.where(usable, 1 / agreement, 0.0))]
+        self.history = [*self.history[1 - _MEMORY :], (step, change)]
+        self.weights = torch.cat([self.weights[1 - _MEMORY :], torch.where(usable, 1 / agreement, 0.0)[None]])
         self.scale = torch.where(
             usable, agreement / change.square().sum(1, keepdim=True), 0.0 if self.scale is None else self.scale
         )
@@ -108,12 +117,12 @@ class _Model:
         self.forget(problems)
 
     def forget(self, problems: Tensor) -> None:
-        if problems.any():
-            self.history = [(step, change, weight * ~problems[:, None]) for step, change, weight in self.history]
+        self.weights.masked_fill_(problems[:, None], 0.0)
 
     def direction(self, slope: Tensor, free: Tensor) -> Tensor:
         direction, shares = slope * free, []
-        for step, change, weight in reversed(self.history):
+        history = list(zip(self.history, self.weights.unbind(), strict=True))
+        for (step, change), weight in reversed(history):
             shares.append(weight * (step * direction).sum(1, keepdim=True))
             direction = direction - shares[-1] * change
         if self.curvature is None:
@@ -122,6 +131,6 @@ class _Model:
         else:
             matrix = self.curvature * (free[:, :, None] & free[:, None, :]) + torch.diag_embed((~free).to(slope.dtype))
             direction = torch.linalg.solve_ex(matrix, direction * free).result
-        for (step, change, weight), share in zip(self.history, reversed(shares), strict=True):
+        for ((step, change), weight), share in zip(history, reversed(shares), strict=True):
             direction = direction + (share - weight * (change * direction).sum(1, keepdim=True)) * step
         return (direction * free).nan_to_num(0.0, 0.0, 0.0)

@@ -1,7 +1,6 @@
 """Exact Gaussian-process regression."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from torchlt import linalg
 from torchlt._inputs import TensorLike, as_positive, as_tensor, require_finite
 from torchlt._memory import require_memory
 from torchlt.gp import _evidence
+from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._covariance import Whole, select
 from torchlt.gp._data import Data, default_kernel, positive, read_finite, read_inputs, spread, targets_for
 from torchlt.gp._evidence import Factor, Posterior
@@ -59,6 +59,8 @@ class GPRegression(Model[Posterior]):
     known_noise: Tensor | None
     column_scale: Tensor
     _renews_curvature = True
+    _last_jitter: Tensor | None = None
+    """Within `fit`, that of the latest evaluation."""
 
     @torch.inference_mode(False)
     def __init__(
@@ -249,7 +251,10 @@ class GPRegression(Model[Posterior]):
         return (data.y - self._mean_at(data.x)) / self.column_scale
 
     def _log_evidence(self, data: Data, strict: bool = True) -> Tensor:
-        value, _ = _evidence.log_density(self._covariance(data.x), self._noise(data), self._residuals(data), strict)
+        covariance = self._covariance(data.x)
+        value, jitter = _evidence.log_density(covariance, self._noise(data), self._residuals(data), strict)
+        if not strict:
+            self._last_jitter = jitter
         return value - data.n * self.column_scale.log().sum((-2, -1))
 
     def _solve(self) -> Posterior:
@@ -257,6 +262,7 @@ class GPRegression(Model[Posterior]):
         return _evidence.gaussian_posterior(self._covariance(data.x), self._noise(data), self._residuals(data))
 
     def _fitted_evidence(self) -> Tensor:
+        self._last_jitter = None
         data, lower = self._data(), self._state().factor.lower
         return _evidence.density_from(lower, self._residuals(data)) - data.n * self.column_scale.log().sum((-2, -1))
 
@@ -289,13 +295,12 @@ class GPRegression(Model[Posterior]):
         return units
 
     @torch.no_grad()
-    def _information(self, data: Data, point: Tensor, move: Callable[[Tensor], object]) -> Tensor:
+    def _information(self, data: Data, point: Tensor, coordinates: Coordinates) -> Tensor:
         """The average information ½(∂K α)ᵀK⁻¹(∂K α) + ∂μᵀK⁻¹∂μ, with the derivatives by differences."""
-        move(point)
+        coordinates.write(point)
         covariance, residuals, noise = self._covariance(data.x), self._residuals(data), self._noise(data)
-        lower = _evidence.factorise(
-            covariance.fill_, noise.expand(*self.batch_shape, data.n), self.batch_shape, False
-        ).lower
+        assert self._last_jitter is not None
+        lower = _evidence.factorise_again(covariance.fill_, noise.expand(*self.batch_shape, data.n), self._last_jitter)
         alpha = linalg.solve(lower, residuals)
 
         def rest() -> Tensor:
@@ -303,7 +308,7 @@ class GPRegression(Model[Posterior]):
 
         changes = [
             torch.cat([(of_kernel + of_noise) / math.sqrt(2), of_residuals], -1)
-            for of_kernel, (of_noise, of_residuals) in self._changes(data, point, move, alpha, rest)
+            for of_kernel, (of_noise, of_residuals) in self._changes(data, point, coordinates, alpha, rest)
         ]
         white = (
             linalg.whiten(lower, torch.stack(changes, -1).flatten(-2)).unflatten(-1, (-1, len(changes))).flatten(-3, -2)

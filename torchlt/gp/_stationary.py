@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torchlt.gp._covariance import Covariance, General, Whole, can_be_tiled
 RBF = 0
 """The order of the RBF kernel. A Matérn kernel's is 2ν."""
 _NEAR = 2.0**10  # out to this squared distance from the centre, expanding ‖a − b‖² loses under 1e-12
+_MOST_DIFFERENCES = 2**22  # a card forms this many in about the time of a few launches
 
 
 def covariance_of(kernel: kernels.Kernel, x: Tensor) -> Covariance:
@@ -60,8 +62,12 @@ class Stationary(Covariance):
         variance = x.new_ones(()) if base is kernel else kernel.outputscale.to(x.dtype)
         self.inputs = [z, variance.expand(self.batch_shape)[..., None, None]]
         self.x, self.variance, self.unit = z.detach(), self.inputs[1].detach(), unit.detach()
+
+    @cached_property
+    def expands(self) -> bool:
+        """Whether ‖a − b‖² may be expanded into products. On a card, asking costs a wait."""
         # The Matérn-1/2 kernel takes a square root at 0, which would turn an error of 1e-16 into 1e-8.
-        self.expands = self.order != 1 and x.shape[-1] > 1 and bool(self.x.square().sum(-1).max() <= _NEAR)
+        return self.order != 1 and self.x.shape[-1] > 1 and bool(self.x.square().sum(-1).max() <= _NEAR)
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
         return self._between(self.x[..., rows, :], self.x[..., columns, :], False)[0].mul_(self.variance)
@@ -133,6 +139,9 @@ class Stationary(Covariance):
 
     def _pulls(self, first: Tensor, second: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Σⱼ wᵢⱼ (bⱼ − aᵢ) for each a, and Σᵢ wᵢⱼ (aᵢ − bⱼ) for each b."""
+        if _fusion.runs_on(first.device) and weights.numel() * first.shape[-1] <= _MOST_DIFFERENCES:
+            pulls = (second[..., None, :, :] - first[..., None, :]).mul_(weights[..., None])
+            return pulls.sum(-2), -pulls.sum(-3)
         if self.expands:
             return (
                 (weights @ second).addcmul_(first, weights.sum(-1)[..., None], value=-1),
