@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from torchlt import linalg
+from torchlt import likelihoods, linalg
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +56,21 @@ def test_bad_matrices():
         linalg.cholesky([[1, 2], [2, 1]])
     with pytest.raises(ValueError, match="gradient"):
         linalg.cholesky(torch.eye(2, requires_grad=True))
+
+
+def test_a_likelihoods_curvatures_are_decomposed_in_batches_that_a_card_can_take(device, monkeypatch):
+    sizes = []
+    eigh = torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda part: sizes.append(part.shape[:-2].numel()) or eigh(part))
+
+    class Saddle(likelihoods.Likelihood):
+        takes_vectors = True
+        sample = None
+
+        def nll(self, f, y):
+            return y * f[..., 0] * f[..., 1]
+
+    y = torch.randn(2, 25_000, dtype=torch.float64, device=device)
+    curvature = Saddle().newton_terms(y.new_ones(2, 25_000, 2), y)[1]
+    assert_close(curvature, y.abs()[..., None, None] * torch.eye(2, device=device))
+    assert sum(sizes) == 50_000 and max(sizes) < 32_000

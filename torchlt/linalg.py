@@ -5,13 +5,15 @@ place. Every step is a matrix product or a triangular solve, never a product wit
 is LAPACK's. Nothing here is differentiable.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from torchlt import _memory
 from torchlt._inputs import TensorLike, as_tensor, require_finite
+
+_MOST_MATRICES = 2**13  # for one call of cuSOLVER, which is reported to fail past about 32,000
 
 
 def row_blocks(n: int, device: torch.device) -> list[slice]:
@@ -21,6 +23,15 @@ def row_blocks(n: int, device: torch.device) -> list[slice]:
     else:
         width = 256 if n > 4096 else 128 if 192 < n <= 1024 else 192
     return [slice(first, min(n, first + width)) for first in range(0, n, width)]
+
+
+def in_batches(decompose: Callable[[Tensor], Sequence[Tensor]], matrices: Tensor) -> Sequence[Tensor]:
+    """A decomposition such as ``torch.linalg.eigh``, taken of no more matrices at once than a card can take."""
+    batch_shape = matrices.shape[:-2]
+    if batch_shape.numel() <= _MOST_MATRICES:
+        return decompose(matrices)
+    results = map(decompose, matrices.flatten(0, -3).split(_MOST_MATRICES))
+    return [torch.cat(parts).unflatten(0, batch_shape) for parts in zip(*results, strict=True)]
 
 
 def factor_(matrix: Tensor) -> Tensor:

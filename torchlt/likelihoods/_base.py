@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchlt import linalg
 from torchlt._elementwise import Formula, apply, can_check, loss_shape, reduce, working_dtype
 from torchlt._inputs import as_integer
 
@@ -65,7 +66,7 @@ class Likelihood(torch.nn.Module, ABC):
         slope, curvature = self.derivatives(f, y, 2)
         if not self.takes_vectors:
             return slope, curvature.abs()
-        values, vectors = torch.linalg.eigh(curvature.nan_to_num(0.0, 0.0, 0.0))
+        values, vectors = linalg.in_batches(torch.linalg.eigh, curvature.nan_to_num(0.0, 0.0, 0.0))
         return slope, vectors * values.abs()[..., None, :] @ vectors.mT
 
     def reduced_nll(self, f: Tensor, y: Tensor, reduction: str) -> Tensor:
