@@ -9,6 +9,7 @@ from torchlt._inputs import as_positive
 from torchlt._predictors import Predictors
 from torchlt.learners._base import Learner
 from torchlt.learners._linear import Features, LinearPredictors, centre, check_features, design_matrix
+from torchlt.learners._svd import svd
 
 _EPSILON = torch.finfo(torch.float64).eps
 _TRUSTED = 1e-7  # a first solution good to this is good to rounding after one refinement
@@ -43,10 +44,10 @@ class LeastSquares(Learner):
         if self.intercept:
             (design, design_mean), (targets, target_mean) = centre(design), centre(targets)
         weight, trusted = _by_cholesky(design, targets, self.ridge, self.intercept)
-        hard = ~trusted
-        if hard.any():
-            hard &= design.isfinite().flatten(1).all(1)  # features that overflowed: the trial stays NaN
-            weight[~trusted] = torch.nan
+        if not trusted.all():
+            weight.masked_fill_(~trusted[:, None, None], torch.nan)
+            is_finite = design.isfinite().flatten(1).all(1)  # if its features overflowed, a trial stays NaN
+            hard = (~trusted & is_finite).nonzero()[:, 0]
             offset = design_mean[hard] if self.intercept else None
             weight[hard] = _by_svd(design[hard], targets[hard], self.ridge, offset)
         bias = (target_mean - design_mean @ weight)[:, 0] if self.intercept else torch.zeros_like(targets[:, 0])
@@ -98,7 +99,7 @@ def _by_svd(design: Tensor, targets: Tensor, ridge: float, offset: Tensor | None
     # With enough rows, rank is judged on columns of one size, so that their units do not matter.
     scale = design.abs().amax(1)[..., None] if tall else design.new_ones(1, p, 1)
     scale = torch.where(scale > 0, scale, 1.0)
-    left, values, right = torch.linalg.svd(design / scale.mT, full_matrices=False)
+    left, values, right = svd(design / scale.mT)
     kept = values > _EPSILON * max(n, p) * values[:, :1]
     if offset is not None:  # entries were rounded at their size before centring, and that noise is no direction
         kept &= values > 2 * _EPSILON * n**0.5 * (right.abs() @ (offset.mT.abs() / scale))[..., 0]
@@ -108,5 +109,13 @@ def _by_svd(design: Tensor, targets: Tensor, ridge: float, offset: Tensor | None
         noise = right.mT.abs() < _EPSILON * max(n, p)
         null = (right.mT * ~kept[:, None]).masked_fill(noise, 0.0) / scale
         null = torch.nn.functional.normalize(null, dim=1, eps=1e-300)
-        weight = weight - null @ (torch.linalg.pinv(null) @ weight)
+        weight = weight - null @ _coefficients(null, weight)
     return weight
+
+
+def _coefficients(columns: Tensor, vectors: Tensor) -> Tensor:
+    """pinv(columns) @ vectors."""
+    left, values, right = svd(columns)
+    kept = values > _EPSILON * columns.shape[1] * values[:, :1]
+    gains = torch.where(kept, 1 / values, 0.0)
+    return right.mT @ (gains[..., None] * (left.mT @ vectors))
