@@ -94,7 +94,8 @@ class OnLine(OnConcept):
 
     def _of_one_label(self, draws: Tensor) -> Columns:
         """Kolmogorov's or Kuiper's statistic. Running sums of exponentials are sorted points, with no sort."""
-        sums, size = draws.clamp_(min=2.0**-54).log_().cumsum_(1), draws.shape[1] - 1
+        sums = _running_sums_(draws.clamp_(min=2.0**-54).log_())
+        size = draws.shape[1] - 1
         counts = torch.arange(size, dtype=sums.dtype, device=sums.device)
         ahead = torch.addcmul(counts, sums[:, :-1], size / sums[:, -1:], value=-1)
         rise, fall = ahead.amax(1) + 1, -ahead.amin(1)
@@ -107,6 +108,13 @@ class OnLine(OnConcept):
     def _excess(self, u: Tensor, signs: Tensor) -> Tensor:
         errors = self._erm_errors(Intervals() if type(self.cls) is Balls else self.cls, u[..., None], signs)
         return (errors - self.positive + self._heaviest(-self._mass_below(self.knots))).clamp(min=0)
+
+
+def _running_sums_(terms: Tensor) -> Tensor:
+    """``terms.cumsum_(1)``, rounded alike in every run: a card sums rows in a fixed order only if there are several."""
+    if terms.is_cpu or len(terms) > 1:
+        return terms.cumsum_(1)
+    return terms.copy_(terms.expand(2, -1).cumsum(1)[:1])
 
 
 def _rise_between(low: Tensor, high: Tensor, spare: Tensor) -> Tensor:
