@@ -14,6 +14,7 @@ from torchlt import losses
 from torchlt._elementwise import is_eager, working_dtype
 from torchlt._inputs import as_tensor, drop_column
 from torchlt.likelihoods._base import ElementwiseLikelihood
+from torchlt.losses._late_checks import LateChecks
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Any]
 """One of ours, one of torch's, or a callable (prediction, target) -> a value for each example."""
@@ -47,6 +48,7 @@ _MODULE_OF_FUNCTION: dict[Any, type] = {
 }
 _WEIGHS_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _TAKES_CLASS_NUMBERS = (*_WEIGHS_CLASSES, nn.MultiMarginLoss)
+_TAKES_SIGNS = (nn.SoftMarginLoss, nn.HingeEmbeddingLoss)
 _ELEMENTWISE = (
     *_ELEMENTWISE_REPLACEMENTS,
     losses.LpLoss,
@@ -60,12 +62,18 @@ _ELEMENTWISE = (
 
 
 class Scorer:
-    """Applies a loss to predictions and targets, whatever their dtypes and whether or not they are columns."""
+    """Applies a loss to predictions and targets, whatever their dtypes and whether or not they are columns.
 
-    def __init__(self, loss: Loss) -> None:
+    A loop over batches passes ``checks``, to which the scorer leaves all that would wait for a card.
+    """
+
+    _checks: LateChecks | None = None
+
+    def __init__(self, loss: Loss, checks: LateChecks | None = None) -> None:
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a loss module such as MSELoss(), or a callable, got {loss!r}")
         self.loss = _standard_form(loss)
+        self._checks = checks
         weighs_outputs = isinstance(self.loss, partial) and self.loss.func in _MODULE_OF_FUNCTION
         self._weights: Tensor | None = self.loss.keywords.get("weight") if weighs_outputs else None  # type: ignore[attr-defined]
         self.sees_batches = not isinstance(self.loss, nn.Module) or any(buffer.ndim > 1 for buffer in self._buffers())
@@ -79,9 +87,15 @@ class Scorer:
 
     def check_target(self, target: Tensor) -> None:
         """Refuse targets that the loss cannot take. Under vmap or on a card, the loss itself could only give NaN."""
+        if self._checks is not None and _can_be_checked_late(self.loss):
+            self._checks.run(self._check_now, target)
+        else:
+            self._check_now(target)
+
+    def _check_now(self, target: Tensor) -> None:
         if isinstance(self.loss, losses.ZeroOneLoss):  # whether −1 is a class depends on the other batches too
             target = self._labels = torch.cat([self._labels, target.unique().cpu()]).unique()
-        if isinstance(self.loss, nn.SoftMarginLoss | nn.HingeEmbeddingLoss) and (target.double().abs() != 1).any():
+        if isinstance(self.loss, _TAKES_SIGNS) and (target.double().abs() != 1).any():
             raise ValueError(f"{type(self.loss).__name__} needs labels of ±1; recode 0 and 1 as 2 * target - 1")
         if hasattr(self.loss, "check_target"):
             self.loss.check_target(target)
@@ -89,7 +103,8 @@ class Scorer:
     def per_example(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
         """Each example's loss and, where examples count unequally, its mass: the risk is Σ losses / Σ masses."""
         prediction, target = self._align(prediction, target)
-        values = as_tensor(self._variant("none", prediction)(prediction, target), "the loss's output")
+        unreduced: Any = self._variant("none", prediction)
+        values = as_tensor(unreduced(prediction, target), "the loss's output")
         if values.shape == target.shape[:1] and not isinstance(self.loss, _WEIGHS_CLASSES) and self._weights is None:
             return values, None
         trailing = {(), (1,), prediction.shape[1:], target.shape[1:], prediction.shape[1:-1], prediction.shape[2:]}
@@ -101,7 +116,7 @@ class Scorer:
         rows = values.reshape(len(values), -1).to(working_dtype(values.dtype))
         if isinstance(self.loss, _WEIGHS_CLASSES) and target.ndim < prediction.ndim:
             counted = target != self.loss.ignore_index
-            masses = counted if self.loss.weight is None else self.loss.weight.to(rows)[target * counted] * counted
+            masses = counted if unreduced.weight is None else unreduced.weight.to(rows)[target * counted] * counted
             return rows.sum(1), masses.reshape(len(rows), -1).sum(1)
         if self._weights is not None:
             return rows.sum(1), self._weights.expand_as(values).reshape(len(rows), -1).sum(1)
@@ -161,13 +176,25 @@ class Scorer:
         if isinstance(self.loss, nn.CrossEntropyLoss) and target.shape == prediction.shape:  # one-hot rows
             return prediction, target.to(prediction.dtype)
         if isinstance(self.loss, _TAKES_CLASS_NUMBERS) and target.ndim < prediction.ndim:
-            if target.is_floating_point() and is_eager([target], duals=True) and (target.frac() != 0).any():
-                raise ValueError(f"{type(self.loss).__name__} needs whole class numbers, got a fractional target")
-            return prediction, target.long()
+            return prediction, self._class_numbers(target)
         if prediction.is_floating_point() and (elementwise or target.is_floating_point()):
             return prediction, target.to(prediction.dtype)
         # Narrow integers would wrap around in a callable's arithmetic.
         return prediction, target if target.is_floating_point() or target.dtype == torch.bool else target.long()
+
+    def _class_numbers(self, target: Tensor) -> Tensor:
+        if not (target.is_floating_point() and is_eager([target], duals=True)):
+            return target.long()
+        fractional = target.frac() != 0
+        if self._checks is None:
+            self._refuse_fractions(fractional)
+            return target.long()
+        self._checks.run(self._refuse_fractions, fractional)
+        return target.masked_fill(fractional, 0).long()  # as an index, NaN would stop a card before the check
+
+    def _refuse_fractions(self, fractional: Tensor) -> None:
+        if fractional.any():
+            raise ValueError(f"{type(self.loss).__name__} needs whole class numbers, got a fractional target")
 
     def _variant(self, reduction: str | None, like: Tensor) -> Loss:
         """The loss with this reduction, if it takes one, and with its buffers beside the prediction."""
@@ -183,6 +210,13 @@ class Scorer:
                 loss = partial(loss, reduction=reduction) if takes_reduction else loss  # type: ignore[call-arg]
             self._variants[key] = loss
         return self._variants[key]
+
+
+def _can_be_checked_late(loss: Loss) -> bool:
+    """Our losses run safely on bad targets, and check each by itself. A user's check may guard an index, or a shape."""
+    checker = loss.likelihood if type(loss) is losses.NegativeLogLikelihood else loss
+    is_ours = type(checker).__module__.startswith("torchlt.")
+    return type(loss) in _TAKES_SIGNS or (is_ours and hasattr(checker, "check_target"))
 
 
 def _has_elementwise_likelihood(loss: Loss) -> bool:

@@ -50,7 +50,7 @@ class ZeroOneLoss(torch.nn.Module):
         return decision, best.isnan(), prediction.shape[1]
 
     def check_target(self, target: Tensor) -> None:
-        _class_numbers(target.cpu(), math.inf if self.threshold is None else 2, "target")
+        _class_numbers(target, math.inf if self.threshold is None else 2, "target", may_wait=True)
 
     def _decide(self, prediction: Tensor) -> tuple[Tensor, Tensor, float]:
         if prediction.dtype == torch.bool:
@@ -76,7 +76,7 @@ def _holds_class_scores(prediction: Tensor, target: Tensor) -> bool:
     return prediction.shape[1] > 1 and prediction.shape[:1] + prediction.shape[2:] == target.shape
 
 
-def _class_numbers(labels: Tensor, classes: float, name: str) -> tuple[Tensor, Tensor]:
+def _class_numbers(labels: Tensor, classes: float, name: str, *, may_wait: bool = False) -> tuple[Tensor, Tensor]:
     """Labels with −1 read as 0, and where they are invalid, which is an error if it can be checked."""
     if labels.dtype == torch.bool:
         return labels, torch.zeros_like(labels)
@@ -88,7 +88,7 @@ def _class_numbers(labels: Tensor, classes: float, name: str) -> tuple[Tensor, T
         invalid = invalid | (labels >= classes)
     if labels.is_floating_point():
         invalid = invalid | (labels.frac() != 0)
-    if can_check([labels]) and invalid.any():
+    if (may_wait or can_check([labels])) and invalid.any():
         numbers = "from 0" if classes == math.inf else f"0 to {classes - 1:.0f}"
         raise ValueError(
             f"{name} must hold class numbers {numbers} or, for two classes, booleans or only ±1; "

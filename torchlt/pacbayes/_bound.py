@@ -1,23 +1,28 @@
 """The PAC-Bayes bound, as a training objective and as a certificate."""
 
+import math
 import secrets
 
 import torch
 from torch import Tensor
 
 from torchlt import bounds
+from torchlt._elementwise import can_check
 from torchlt._inputs import as_integer, drop_column
 from torchlt._predictors import evaluating
 from torchlt._progress import progress_bar
 from torchlt._random import derive_seed, seeded
 from torchlt.losses import ZeroOneLoss
+from torchlt.losses._late_checks import LateChecks
 from torchlt.losses._scorer import Scorer
 from torchlt.pacbayes._posterior import GaussianPosterior, row_marks
+from torchlt.pacbayes._unchecked_bound import unchecked_pac_bayes
 from torchlt.risk import Certificate
 from torchlt.risk._batches import Data, require_examples
 from torchlt.risk._certificate import shares
 from torchlt.risk._certify import read_delta
 from torchlt.risk._loaders import Reader
+from torchlt.risk._transfer import sent
 
 DRAWS_SHARE = 0.25
 """Of δ, for estimating the empirical risk from draws of the weights."""
@@ -43,29 +48,53 @@ def objective(posterior: GaussianPosterior, x: Tensor, y: Tensor, n: int, *, del
 
     The stand-in is 1 − pᵃ, for the right class's softmax probability p once the scores are standardised. Like the
     error rate it ignores their scale, so no divergence is spent on making them large.
+
+    On a card it reads no value, so a bad label or a NaN output gives NaN, and `certify` then names the cause.
     """
     scores, y = _scores_and_labels(posterior, x, y)
-    labels, error = y.long().clamp(min=0), ZeroOneLoss()(scores, y).double()
+    error = ZeroOneLoss()(scores, y).double()
+    labels = y.long().clamp(0, scores.shape[1] - 1)  # an index out of range would stop a card
     centred = scores - scores.mean(1, keepdim=True)
     spread = (centred.square().mean() + torch.finfo(scores.dtype).tiny).sqrt()
     chance = (centred * (_SHARPNESS / spread)).log_softmax(1).gather(1, labels[:, None])
     smooth = -(_POWER * chance).exp().mean()
     # The bound's slope is infinite at a rate of 0, and vanishes at 1.
     rate = error.clamp(0.5 / len(labels), 0.95) + (smooth - smooth.detach())
-    return bounds.pac_bayes(rate, n, posterior.divergence(), delta)
+    bound = bounds.pac_bayes if can_check([rate]) else unchecked_pac_bayes
+    return bound(rate, n, posterior.divergence(), delta)
 
 
-def count_errors(posterior: GaussianPosterior, batches: list[tuple[Tensor, Tensor]], passes: int = 1) -> int:
-    """Each example gets its own draw of the weights in each pass."""
-    scorer, total = Scorer(ZeroOneLoss()), torch.zeros((), device=posterior.widths.device, dtype=torch.float64)
-    with torch.no_grad(), evaluating(posterior):
-        for x, y in batches:
+def count_errors(
+    posterior: GaussianPosterior, data: Data, passes: int = 1, batch_size: int | None = None, progress: bool = False
+) -> tuple[int, int]:
+    """The errors and the examples. Each example gets its own draw of the weights in each pass."""
+    device = posterior.widths.device
+    total = torch.zeros((), device=device, dtype=torch.float64)
+    n = 0
+
+    def refuse_prior_rows(marks: Tensor) -> None:
+        if torch.isin(marks.cpu(), posterior.history["marks"].cpu()).any():
+            raise ValueError(
+                "data holds rows that trained the prior; leave out those in .prior_rows, or for new data use "
+                "risk.certify, which is tighter"
+            )
+
+    with torch.no_grad(), evaluating(posterior), LateChecks() as checks, progress_bar(None, "example", progress) as bar:
+        scorer = Scorer(ZeroOneLoss(), checks)
+        for x, y in Reader(data, batch_size):
+            if posterior.history["marks"] is not None:
+                checks.run(refuse_prior_rows, row_marks(x))
             scorer.check_target(y)
+            batch = sent(x, device, data), sent(y, device, data)
             for _ in range(passes):
-                total += scorer.per_example(*_scores_and_labels(posterior, x, y))[0].sum()
-    if total.isnan():
-        raise ValueError("the network's output is NaN")
-    return int(total)
+                total += scorer.per_example(*_scores_and_labels(posterior, *batch))[0].sum()
+            n += len(x)
+            bar.update(len(x))
+    require_examples(n)
+    errors = total.item()
+    if math.isnan(errors):
+        raise ValueError("the network's output is NaN or, on a card, a label names a class that it does not score")
+    return int(errors), n
 
 
 def certify(
@@ -91,18 +120,8 @@ def certify(
     delta, passes, candidates = read_delta(delta), as_integer(passes, "passes"), as_integer(candidates, "candidates")
     candidates *= posterior.history["priors"]
     seed = secrets.randbits(53) if seed is None else as_integer(seed, "seed", 0)
-    n = errors = 0
-    with seeded(derive_seed(seed, "weights"), posterior.widths.device), progress_bar(None, "example", progress) as bar:
-        for x, y in Reader(data, batch_size):
-            if (marks := posterior.history["marks"]) is not None and torch.isin(row_marks(x), marks.cpu()).any():
-                raise ValueError(
-                    "data holds rows that trained the prior; leave out those in .prior_rows, or for new data use "
-                    "risk.certify, which is tighter"
-                )
-            errors += count_errors(posterior, [(x, y)], passes)
-            n += len(x)
-            bar.update(len(x))
-    require_examples(n)
+    with seeded(derive_seed(seed, "weights"), posterior.widths.device):
+        errors, n = count_errors(posterior, data, passes, batch_size, progress)
     each, rate = delta / candidates, errors / (n * passes)
     with torch.no_grad():
         divergence = posterior.divergence().item()

@@ -85,7 +85,7 @@ def fit(
             x, labels, rows = _read(data)
         y = labels.long().clamp(min=0)
         early, late, entropy = _split(x, y, fraction, seed)
-        marks = row_marks(x)
+        marks = row_marks(x).cpu()
         history = {
             "priors": candidates * len(widths),
             "signed": bool((labels.long() < 0).any()),

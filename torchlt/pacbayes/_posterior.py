@@ -14,6 +14,7 @@ from torchlt._predictors import Feed, copy_of
 from torchlt._random import checksum
 from torchlt.pacbayes._draws import MustDraw, Normal, for_each_example, run_once
 from torchlt.risk import Certificate
+from torchlt.risk._recurrent import differentiable_in_eval
 
 _GRID_STEP, _GRID_REACH = 0.1, 64  # a learnt width is exp(0.1·j) times its start, for |j| ≤ 64
 _VERSION = 1
@@ -95,7 +96,7 @@ class GaussianPosterior(nn.Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         feed = Feed(self.prior.eval())
-        with torch.autocast(self.widths.device.type, enabled=False):
+        with torch.autocast(self.widths.device.type, enabled=False), differentiable_in_eval(feed):
             return feed.predict(as_tensor(x, "x"), self._scores)
 
     def _scores(self, x: Tensor) -> Tensor:
@@ -197,7 +198,7 @@ def row_marks(x: Tensor) -> Tensor:
     """A number for each row, by which to know it again in any dtype, layout or batch."""
     bits = (x.detach().reshape(len(x), -1).float() + 0.0).contiguous().view(torch.int32)
     factors = torch.arange(1, bits.shape[1] + 1, device=x.device) ** 3 * 0x1E3779B97F4A7C15 | 1
-    return torch.cat([(part * factors).sum(1) for part in bits.split(chunk_length(16 * len(factors), x.device))]).cpu()
+    return torch.cat([(part * factors).sum(1) for part in bits.split(chunk_length(16 * len(factors), x.device))])
 
 
 def _magnitudes(weights: dict[str, nn.Parameter]) -> Tensor:

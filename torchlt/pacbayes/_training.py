@@ -12,7 +12,7 @@ from torchlt._progress import progress_bar
 from torchlt._random import seeded
 from torchlt.pacbayes._bound import class_scores, count_errors, objective
 from torchlt.pacbayes._posterior import GaussianPosterior
-from torchlt.risk._batches import batches
+from torchlt.risk._recurrent import differentiable_in_eval
 
 _LEAST_STEPS = 300
 _TRIAL_ROWS = 10_000
@@ -57,7 +57,8 @@ def train_prior(network: nn.Module, x: Tensor, y: Tensor, steps: int, batch_size
 
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=2e-3 if steps > 4 * _LEAST_STEPS else 1e-2, weight_decay=0.05, fused=True)
-    _descend(optimizer, loss_at, _shuffled(x, batch_size), steps, progress)
+    with differentiable_in_eval(feed):  # the network may keep some layers frozen in eval mode
+        _descend(optimizer, loss_at, _shuffled(x, batch_size), steps, progress)
 
 
 def train_posterior(
@@ -80,7 +81,7 @@ def train_posterior(
 @torch.no_grad()
 def shrink(posterior: GaussianPosterior, x: Tensor, y: Tensor, delta: float, seed: int) -> None:
     """Move back towards the prior if that looks better. The bound holds for all posteriors at once, so this is free."""
-    moved, some = [*posterior.shifts, *posterior.log_ratios], list(batches((x[:_TRIAL_ROWS], y[:_TRIAL_ROWS])))
+    moved, some = [*posterior.shifts, *posterior.log_ratios], (x[:_TRIAL_ROWS], y[:_TRIAL_ROWS])
     trained, found = [part.clone() for part in moved], {}
 
     def scale_by(factor: float) -> None:
@@ -90,6 +91,6 @@ def shrink(posterior: GaussianPosterior, x: Tensor, y: Tensor, delta: float, see
     for factor in (1.0, 0.5, 0.0):
         scale_by(factor)
         with seeded(seed, x.device):
-            rate = count_errors(posterior, some) / min(len(x), _TRIAL_ROWS)
-        found[factor] = bounds.pac_bayes(rate, len(x), posterior.divergence(), delta).item()
+            errors, n = count_errors(posterior, some)
+        found[factor] = bounds.pac_bayes(errors / n, len(x), posterior.divergence().item(), delta).item()
     scale_by(min(found, key=found.__getitem__))

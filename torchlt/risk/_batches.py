@@ -54,10 +54,13 @@ def _is_batch(item: object) -> bool:
 
 
 class Held:
-    """Joins small batches, since scoring one takes a few dozen calls whatever its size. The first goes through at once,
-    so that bad input fails early."""
+    """Joins batches until they fill ``size`` bytes, for work that costs much the same whatever its size.
 
-    def __init__(self) -> None:
+    The first goes through at once, so that bad input fails early.
+    """
+
+    def __init__(self, size: int = _HELD_BYTES) -> None:
+        self._size = size
         self._batches: list[list[Tensor]] = []
         self._layout: object = None
         self._room = 0
@@ -72,7 +75,7 @@ class Held:
         self._batches.append(list(batch) if self._room < 0 else [part.clone() for part in batch])
         if self._room < 0:
             yield from self.release()
-            self._room = _HELD_BYTES
+            self._room = self._size
 
     def release(self) -> Iterator[list[Tensor]]:
         held, self._batches = self._batches, []

@@ -1,8 +1,8 @@
 """Some models' losses on independent examples, checked and scaled into [0, 1]."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ from torchlt._predictors import Feed, Model, evaluating
 from torchlt._progress import progress_bar
 from torchlt._random import checksum, preserved_state
 from torchlt._ranks import Group, require_same
+from torchlt.losses._late_checks import LateChecks
 from torchlt.losses._scorer import Loss, Scorer
 from torchlt.risk._batches import Data, Held, require_examples
 from torchlt.risk._grouping import Grouping, encode
 from torchlt.risk._loaders import Reader, unwrapped
 from torchlt.risk._shards import Shards
+from torchlt.risk._transfer import sent
 
+_FETCHED_BYTES = 2**23  # of losses, for each copy to the host
 _WHY_NAN = "the model's output is NaN or, on a card, a label names a class that it does not score"
 _HOW_TO_BOUND = (
     "clamp each example's loss and state its range, as in loss=lambda p, y: (p - y).square().clamp(max=4), "
@@ -41,7 +44,8 @@ class BoundedLosses:
         group: Group,
         progress: bool,
     ) -> None:
-        self.feeds, self.scorer = [Feed(model) for model in models], Scorer(loss)
+        self.checks = LateChecks()
+        self.feeds, self.scorer = [Feed(model) for model in models], Scorer(loss, self.checks)
         self.data, self.batch_size, self.progress = unwrapped(data), batch_size, progress
         self.counts_errors = type(self.scorer.loss) in (losses.ZeroOneLoss, losses.LargeDeviationLoss)
         self.low, self.high = _read_range(loss_range, self.counts_errors, loss)
@@ -72,14 +76,14 @@ class BoundedLosses:
 
     def __iter__(self) -> Iterator[Tensor]:
         if self.groups is None and self.shards.group is None:
-            yield from (values for values, _ in self._of_examples())
+            yield from (values for values, *_ in self._of_examples())
         else:
             yield self._of_all_ranks()
         require_examples(self.examples)
 
     def _of_all_ranks(self) -> Tensor:
         def read() -> tuple[Tensor, list[Any], int, bool, object]:
-            parts = [self._of_groups(self.groups)] if self.groups is not None else [v for v, _ in self._of_examples()]
+            parts = [self._of_groups(self.groups)] if self.groups is not None else [v for v, *_ in self._of_examples()]
             values = (
                 torch.cat(parts, 1) if parts else torch.zeros(len(self.feeds), 0, dtype=torch.float64, device="cpu")
             )
@@ -110,7 +114,17 @@ class BoundedLosses:
             sums.index_add_(1, codes, torch.cat([values, torch.ones_like(values[:1])]))
         return sums
 
-    def _of_examples(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _of_examples(self) -> Iterator[list[Tensor]]:
+        """Chunks of scaled losses (models, examples) on the CPU, each followed by its groups if there are any."""
+        held = Held(_FETCHED_BYTES)
+        # Closing gives the caller its modes back at once, even if a check fails.
+        with self.checks, closing(self._outputs()) as outputs:
+            for batch in outputs:
+                yield from map(self._fetched, held.add(*self._scored(batch)))
+            yield from map(self._fetched, held.release())
+
+    def _outputs(self) -> Generator[list[Tensor], None, None]:
+        """Each model's outputs, the targets and perhaps their groups. Small batches are joined."""
         held, last = Held(), self.feeds[-1]
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
@@ -124,35 +138,54 @@ class BoundedLosses:
             ):
                 self.shards.note(x, y)
                 # A model may change its input in place.
-                outputs = [feed.predict(x if feed is last else x.clone()) for feed in self.feeds]
+                outputs = [
+                    feed.predict(sent(x if feed is last else x.clone(), feed.device, self.data)) for feed in self.feeds
+                ]
                 if self.examples == 0:
                     watch.remove()
                 self.examples += len(x)
                 bar.update(len(x))
-                yield from map(self._scaled, held.add(*outputs, y, *codes))
-            yield from map(self._scaled, held.release())
+                yield from held.add(*outputs, y, *codes)
+            yield from held.release()
 
-    def _scaled(self, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """From each model's outputs, the targets and perhaps their groups, to the losses and those groups."""
-        outputs, y = batch[: len(self.feeds)], batch[len(self.feeds)]
+    def _scored(self, batch: list[Tensor]) -> list[Tensor]:
+        """From a batch of `_outputs`, the losses (examples, models) where they were computed, and any groups."""
+        outputs = batch[: len(self.feeds)]
+        y, *codes = batch[len(self.feeds) :]
         self.scorer.check_target(y)
         self.binary = self.binary and y[0].numel() == 1
-        rows = []
-        for output in outputs:
-            values, masses = self.scorer.per_example(output, y)
-            if masses is not None and (masses != y[0].numel()).any():
-                raise ValueError(
-                    "a certificate counts every example equally, so the loss must have no weights or ignored targets"
-                )
-            slack = 4 * torch.finfo(values.dtype).eps * max(-self.low, self.high) if values.is_floating_point() else 0
-            values = (values.double() if masses is None else values.double() / masses).cpu()
-            if not (inside := (values >= self.low - slack) & (values <= self.high + slack)).all():
-                cure = _WHY_NAN if values[~inside][0].isnan() else _HOW_TO_BOUND
-                raise ValueError(
-                    f"a loss of {values[~inside][0].item()} is outside the range [{self.low}, {self.high}]: {cure}"
-                )
-            rows.append(values)
-        return ((torch.stack(rows) - self.low) / (self.high - self.low)).clamp(0, 1), batch[-1]
+        columns = [self._losses(output, sent(y, output.device, self.data)) for output in outputs]
+        return [torch.stack([column.to(columns[0].device) for column in columns], 1), *codes]
+
+    def _losses(self, output: Tensor, y: Tensor) -> Tensor:
+        values, masses = self.scorer.per_example(output, y)
+        slack = 4 * torch.finfo(values.dtype).eps * max(-self.low, self.high) if values.is_floating_point() else 0
+        values = values.double()
+        if masses is not None:
+            self.checks.run(_require_masses, masses, y[0].numel())
+            values = values / masses
+        self.checks.run(self._require_in_range, values, slack)
+        return values
+
+    def _require_in_range(self, values: Tensor, slack: float) -> None:
+        inside = (values >= self.low - slack) & (values <= self.high + slack)
+        if not inside.all():
+            first = values[~inside][0].item()
+            cure = _WHY_NAN if math.isnan(first) else _HOW_TO_BOUND
+            raise ValueError(f"a loss of {first} is outside the range [{self.low}, {self.high}]: {cure}")
+
+    def _fetched(self, chunk: list[Tensor]) -> list[Tensor]:
+        self.checks.catch_up()  # no loss leaves unchecked
+        values, *codes = chunk
+        scaled = (values.cpu().T.contiguous() - self.low) / (self.high - self.low)
+        return [scaled.clamp(0, 1), *codes]
+
+
+def _require_masses(masses: Tensor, targets_per_example: int) -> None:
+    if (masses != targets_per_example).any():
+        raise ValueError(
+            "a certificate counts every example equally, so the loss must have no weights or ignored targets"
+        )
 
 
 def _refuse_batch_statistics(module: nn.Module, args: object) -> None:

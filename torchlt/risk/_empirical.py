@@ -8,11 +8,14 @@ from torchlt._progress import progress_bar
 from torchlt._random import preserved_state
 from torchlt._ranks import Group, collective
 from torchlt._results import Estimate, RunningMean
+from torchlt.losses._late_checks import LateChecks
 from torchlt.losses._scorer import Loss, Scorer
 from torchlt.risk._batches import Data, Held, batches, require_examples
 from torchlt.risk._loaders import Rows, is_indexed, unwrapped
+from torchlt.risk._recurrent import differentiable_in_eval
 from torchlt.risk._shards import Shards
 from torchlt.risk._streamed_sum import StreamedSum
+from torchlt.risk._transfer import sent
 
 
 @collective
@@ -30,14 +33,15 @@ def empirical_risk(
     Estimate(3 ± 3, n=3)
     """
     data = data if group is None else unwrapped(data)
-    feed, scorer, shards = Feed(model), Scorer(loss), Shards(data, group)
+    checks = LateChecks()
+    feed, scorer, shards = Feed(model), Scorer(loss, checks), Shards(data, group)
     mean, total, held = RunningMean(), StreamedSum(), Held()
     if group is not None and is_indexed(data):
         data = Rows(data, refuse_repeats=False, record=False).loader
 
     def score(prediction: Tensor, y: Tensor) -> None:
         scorer.check_target(y)
-        values, masses = scorer.per_example(prediction, y)
+        values, masses = scorer.per_example(prediction, sent(y, prediction.device, data))
         total.add(values.sum(dtype=torch.float64))
         mean.add(values, masses)
 
@@ -46,12 +50,14 @@ def empirical_risk(
         with (
             preserved_state(feed.device or torch.device("cpu")),
             evaluating(model),
+            differentiable_in_eval(feed),
+            checks,
             progress_bar(None, "example", progress) as bar,
         ):
             for x, y in batches(data, batch_size):
                 shards.note(x, y)
                 total.make_room(4 * x.numel())
-                batch = (feed.predict(x), y)
+                batch = (feed.predict(sent(x, feed.device, data)), y)
                 for joined in [batch] if torch.is_grad_enabled() or scorer.sees_batches else held.add(*batch):
                     score(*joined)
                 bar.update(len(x))
