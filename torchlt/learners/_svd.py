@@ -83,7 +83,8 @@ def _by_rotations(squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for _ in range(_MOST_SWEEPS):
         angles = []
         for _ in range(rows.shape[1] - 1):
-            angles.append(_rotate_(*rows.chunk(2, 1), noise))
+            first, second = rows.chunk(2, 1)
+            angles.append(_rotate_(first, second, noise))
             rows = rows.index_select(1, next_round)
         if not torch.stack(angles).any():
             break
