@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlt import losses
+from torchlt._elementwise import can_check
 from torchlt._inputs import TensorLike, as_tensor
 from torchlt._predictors import Feed, Model, evaluating
 from torchlt._progress import progress_bar
@@ -120,7 +121,9 @@ class BoundedLosses:
         # Closing gives the caller its modes back at once, even if a check fails.
         with self.checks, closing(self._outputs()) as outputs:
             for batch in outputs:
-                yield from map(self._fetched, held.add(*self._scored(batch)))
+                scored = self._scored(batch)
+                is_at_hand = can_check(scored)
+                yield from map(self._fetched, [scored] if is_at_hand else held.add(*scored))
             yield from map(self._fetched, held.release())
 
     def _outputs(self) -> Generator[list[Tensor], None, None]:
@@ -155,7 +158,7 @@ class BoundedLosses:
         self.scorer.check_target(y)
         self.binary = self.binary and y[0].numel() == 1
         columns = [self._losses(output, sent(y, output.device, self.data)) for output in outputs]
-        return [torch.stack([column.to(columns[0].device) for column in columns], 1), *codes]
+        return [torch.stack([column.to(columns[0].device) for column in columns]).T, *codes]
 
     def _losses(self, output: Tensor, y: Tensor) -> Tensor:
         values, masses = self.scorer.per_example(output, y)
