@@ -25,12 +25,14 @@ class Shards:
         self._sampler = sampler if isinstance(sampler, DistributedSampler) else None
         whole = not self._alone and type(sampler) in (RandomSampler, SequentialSampler)
         self._source = _data_set_mark(data) if whole and data.batch_sampler is not None else None
-        self._rows, self._sums = 0, torch.zeros(2, dtype=torch.float64, device="cpu")
+        self._rows = 0
+        self._sums: list[Tensor | float] = [0.0, 0.0]  # they stay on the data's device until the end
 
     def note(self, x: Tensor, y: Tensor) -> None:
         if not self._alone and self._sampler is None:
             self._rows += len(x)
-            self._sums += torch.stack([part.detach().sum(dtype=torch.float64).cpu() for part in (x, y)])
+            sums = [part.detach().sum(dtype=torch.float64) for part in (x, y)]
+            self._sums = [total + more for total, more in zip(self._sums, sums, strict=True)]
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         results, marks = zip(*gather(lambda: (work(), self._mark()), self.group), strict=True)
@@ -49,7 +51,7 @@ class Shards:
         if (sampler := self._sampler) is not None:
             order = (sampler.seed + sampler.epoch) if sampler.shuffle else None
             return (len(sampler.dataset), sampler.num_replicas, order), [sampler.rank]  # type: ignore[arg-type]
-        read = (self._rows, *(f"{total:.10g}" for total in self._sums.tolist())) if self._rows else None
+        read = (self._rows, *(f"{float(total):.10g}" for total in self._sums)) if self._rows else None
         return None, [read, self._source]
 
 
