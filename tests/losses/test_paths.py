@@ -106,11 +106,12 @@ def test_large(name, reduction, device):
 
 @pytest.mark.parametrize("path", ["fused"], indirect=True)
 @each_reduction
-def test_fused_across_programs(reduction, path, monkeypatch):
+@pytest.mark.parametrize("shape", [(131, 101), (131, 112)], ids=["ragged", "whole vectors"])
+def test_fused_across_programs(shape, reduction, path, monkeypatch):
     monkeypatch.setattr("torchlt._elementwise.fused._MOST_PROGRAMS", 3)
     case = CASES["logits weighted"]
-    inputs = case.inputs((131, 101), path)
-    for upstream in (None, torch.full((131, 101) if reduction == "none" else (), 3.0)):
+    inputs = case.inputs(shape, path)
+    for upstream in (None, torch.full(shape if reduction == "none" else (), 3.0)):
         assert_close(*(value_and_gradients(partial(loss, reduction=reduction), inputs, upstream) for loss in case[:2]))
 
 

@@ -20,19 +20,31 @@ CORRECTS_GUESS = True
 BLOCK = 2048
 WARPS = 8
 _MOST_PROGRAMS = 8192  # many waves of a large card, yet few enough that a launch which returns at once is cheap
-_ONE_PROGRAM = 4 * BLOCK  # up to here, looping costs less than a second launch to add the parts
+_BLOCKS_FOR_ONE_PROGRAM = 4  # up to here, looping costs less than a second launch to add the parts
+_DIVISIBILITY = 16  # Triton learns of an integer argument only whether it is a multiple of this
 
 _KERNEL = """
-def elementwise({parameters}, count, BLOCK: tl.constexpr):
-    {early_return}
+@triton.jit
+def stretch({parameters}, count, first, end, BLOCK: tl.constexpr):
     {scalars}
     total = tl.zeros([BLOCK], {dtype})
     block = tl.program_id(0)
-    while block <= (count - 1) // BLOCK:
-        index = tl.cast(block, {index_dtype}) * BLOCK + tl.arange(0, BLOCK)
-        inside = index < count
+    while block <= (end - first - 1) // BLOCK:
+        index = first + tl.cast(block, {index_dtype}) * BLOCK + tl.arange(0, BLOCK)
+        inside = index < end
         {body}
         block += tl.num_programs(0)
+    return tl.sum(total) * per_term
+
+@triton.jit
+def elementwise({parameters}, count, BLOCK: tl.constexpr):
+    {early_return}
+    if {ragged}:
+        bulk = count // {divisibility} * {divisibility}
+        total = stretch({parameters}, count, 0, bulk, BLOCK)
+        total += stretch({parameters}, count, bulk, count, {divisibility})
+    else:
+        total = stretch({parameters}, count, 0, count, BLOCK)
     {finish}
 """
 
@@ -42,6 +54,9 @@ class Variant(NamedTuple):
 
     ``patterns`` tells how each operand, and last the upstream gradient, is indexed: "full", "scalar",
     "periodic" (broadcast), or "one" for an upstream gradient that has yet to come.
+
+    Triton loads vectors only under a mask that it knows to cover them whole. A ``ragged`` count would hide that, so
+    its last few elements get code of their own.
     """
 
     formula: Formula
@@ -51,6 +66,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     corrects_guess: bool
     long_index: bool
+    ragged: bool
 
 
 def run(
@@ -61,7 +77,7 @@ def run(
     ``guessed`` holds the gradients for 1. They are overwritten unless the card finds that ``upstream`` is 1.
     """
     count, dtype, layout = call.shape.numel(), working_dtype(call.dtype), Layout(operands, call.shape)
-    programs = 1 if count <= _ONE_PROGRAM else min(-(-count // BLOCK), _MOST_PROGRAMS)
+    programs = count_programs(-(-count // BLOCK))
     outputs = guessed or list(map(layout.empty, call.gradient_dtypes))
     in_parts = upstream is None and call.reduction != "none" and programs > 1
     if in_parts:
@@ -71,12 +87,24 @@ def run(
         outputs.insert(0, layout.empty(call.dtype) if whole else operands[0].new_empty((), dtype=call.dtype))
     patterns, arguments = zip(*(_describe(tensor, layout) for tensor in [*operands, upstream]), strict=True)
     long_index = count > 2**31 - 1 - BLOCK
-    variant = Variant(call.formula, patterns, call.reduction, call.slopes, dtype, guessed is not None, long_index)
+    ragged = programs > 1 and count % _DIVISIBILITY != 0
+    corrects_guess = guessed is not None
+    variant = Variant(call.formula, patterns, call.reduction, call.slopes, dtype, corrects_guess, long_index, ragged)
     with torch.cuda.device_of(operands[0]):
         kernel(variant)[(programs,)](*sum(arguments, ()), *outputs, count, BLOCK=BLOCK, num_warps=WARPS)
     if in_parts:
         outputs[0] = outputs[0].sum().to(call.dtype)
     return outputs
+
+
+def count_programs(blocks: int) -> int:
+    """How many programs should take turns at these blocks of work, each giving one part of a sum."""
+    return 1 if blocks <= _BLOCKS_FOR_ONE_PROGRAM else min(blocks, _MOST_PROGRAMS)
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    """Triton's name for a `working_dtype`."""
+    return tl.float64 if dtype == torch.float64 else tl.float32
 
 
 def _describe(tensor: Tensor | None, layout: Layout) -> tuple[str, tuple[Any, ...]]:
@@ -106,13 +134,13 @@ def kernel(variant: Variant) -> Any:
     # Triton reads a kernel's text through `inspect`, which looks here.
     filename = f"<torchlt fused {hashlib.blake2b(source.encode(), digest_size=8).hexdigest()}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = {**vars(fused_math), "tl": tl, "__name__": __name__}
+    scope = {**vars(fused_math), "triton": triton, "tl": tl, "__name__": __name__}
     exec(compile(source, filename, "exec"), scope)
-    return triton.jit(scope["elementwise"])
+    return scope["elementwise"]
 
 
 def _write_source(variant: Variant) -> str:
-    dtype = "tl.float64" if variant.dtype == torch.float64 else "tl.float32"
+    dtype = f"tl.{triton_dtype(variant.dtype).codegen_name()}"
     arity, with_value = len(variant.patterns) - 1, variant.patterns[-1] == "one"
     per_term = f"tl.full([], 1, {dtype}) / count" if variant.reduction == "mean" else f"tl.full([], 1, {dtype})"
     parameters: list[str] = []
@@ -146,7 +174,7 @@ def _write_source(variant: Variant) -> str:
         parameters.append(f"y{number}_at")
         if number == 0 and with_value and variant.reduction != "none":
             body.append(f"total += tl.where(inside, {names[output]}, 0.0)")
-            finish = "tl.store(y0_at + tl.program_id(0), narrowed(tl.sum(total) * per_term, y0_at))"
+            finish = "tl.store(y0_at + tl.program_id(0), narrowed(total, y0_at))"
         else:
             body.append(f"tl.store(y{number}_at + index, narrowed({names[output]}, y{number}_at), inside)")
     return _KERNEL.format(
@@ -155,6 +183,8 @@ def _write_source(variant: Variant) -> str:
         scalars="\n    ".join(scalars),
         dtype=dtype,
         index_dtype="tl.int64" if variant.long_index else "tl.int32",
+        ragged=variant.ragged,
+        divisibility=_DIVISIBILITY,
         body="\n        ".join(body),
         finish=finish,
     )
