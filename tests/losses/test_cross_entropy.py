@@ -43,6 +43,31 @@ def test_narrow_dtypes_many_classes_and_strides(dtype, path):
     assert_close(ours, exact, check_dtype=False, rtol=torch.finfo(dtype).eps + 1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("path", ["fused"], indirect=True)
+@each_reduction
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 1), torch.float64),
+        ((1500, 2), torch.float64),  # more labels than one block
+        ((9, 131), torch.float32),  # rows that start at each place in a vector
+        ((5, 2051), torch.float64),  # rows longer than a tile
+        ((3, 19, 7, 11), torch.float64),
+    ],
+)
+def test_fused_across_tiles_and_programs(shape, dtype, soft, reduction, path, monkeypatch):
+    monkeypatch.setattr("torchlt._elementwise.fused._MOST_PROGRAMS", 3)
+    monkeypatch.setattr("torchlt.likelihoods._softmax.fused._MASS_PARTS.value", 2)
+    scores, target = example(shape, soft, path, dtype)
+    weight = torch.rand(shape[1]).to(scores)
+    options = {"target": target, "weight": weight, "label_smoothing": 0.1, "reduction": reduction}
+    for upstream in (None, torch.randn((shape[0], *shape[2:]) if reduction == "none" else ())):
+        ours = value_and_gradients(partial(cross_entropy, **options), [scores], upstream)
+        oracle = value_and_gradients(partial(F.cross_entropy, **options), [scores], upstream)
+        assert_close(ours, oracle, equal_nan=True)
+
+
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("lead", [20.0, 80.0, math.inf, -200.0])
 def test_tails(lead, soft, path):
