@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_COLUMNS = 32
+
 
 @triton.jit
 def _popcount(x: tl.tensor) -> tl.tensor:
@@ -21,14 +23,17 @@ def _splitting_columns(
     rows_at: tl.tensor,
     chosen_at: tl.tensor,
     candidates_at: tl.tensor,
-    count: int,
+    count: tl.tensor,
     WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
     NEEDED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    node = tl.program_id(0).to(tl.int64)
-    column, word = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, WORDS)
+    # The grid is flat, since only its first axis may be longer than 65,535.
+    across = tl.cdiv(count, COLUMNS)
+    node = (tl.program_id(0) // across).to(tl.int64)
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    word = tl.arange(0, WORDS)
     live = column < count
     alive = tl.load(candidates_at + node * count + column, live, other=0).to(tl.int32)
     tile = tl.load(columns_at + column[:, None] * WORDS + word[None, :], live[:, None], other=0).to(tl.uint32)
@@ -51,7 +56,7 @@ def splitting_columns(columns: Tensor, rows: Tensor, chosen: Tensor, candidates:
     columns, rows = (torch.nn.functional.pad(words, padding).view(torch.int32) for words in (columns, rows))
     candidates = candidates.contiguous()
     with torch.cuda.device_of(rows):
-        _splitting_columns[(len(chosen), triton.cdiv(len(columns), 32))](
+        _splitting_columns[(len(chosen) * triton.cdiv(len(columns), _COLUMNS),)](
             columns,
             rows,
             chosen if chosen.numel() else chosen.new_zeros(1),
@@ -60,7 +65,7 @@ def splitting_columns(columns: Tensor, rows: Tensor, chosen: Tensor, candidates:
             WORDS=len(rows),
             DEPTH=chosen.shape[1],
             NEEDED=1 << left - 1,
-            COLUMNS=32,
+            COLUMNS=_COLUMNS,
             num_warps=max(1, len(rows) // 32),
         )
     return candidates
