@@ -9,32 +9,31 @@ from torch import Tensor
 _ROWS, _COLUMNS = 16, 64
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@triton.jit(do_not_specialize=["rows"])
 def _profile_between(
     first_at: tl.tensor,
     second_at: tl.tensor,
     value_at: tl.tensor,
     slope_at: tl.tensor,
-    rows: int,
-    columns: int,
+    rows: tl.tensor,
+    columns: tl.tensor,
     DIM: tl.constexpr,
     ORDER: tl.constexpr,
     WITH_SLOPE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    across, down, program = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS), tl.program_id(0).to(tl.int64)
-    batch = program // (across * down)
-    # Spare lanes repeat the last row and column, and so need no masks.
-    i = tl.minimum(program // across % down * ROWS + tl.arange(0, ROWS), rows - 1)
-    j = tl.minimum(program % across * COLUMNS + tl.arange(0, COLUMNS), columns - 1)
+    across = tl.cdiv(columns, COLUMNS)
+    down = tl.cdiv(rows, ROWS)
+    program = tl.program_id(0)
+    batch = (program // (across * down)).to(tl.int64)
+    i = program // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    j = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     squares = tl.zeros([ROWS, COLUMNS], first_at.dtype.element_ty)
-    for axis in tl.static_range(DIM):
-        a, b = (
-            tl.load(first_at + (batch * DIM + axis) * rows + i),
-            tl.load(second_at + (batch * DIM + axis) * columns + j),
-        )
-        difference = a[:, None] - b[None, :]
+    for axis in range(DIM):
+        first = tl.load(first_at + (batch * DIM + axis) * rows + i, i < rows, other=0)
+        second = tl.load(second_at + (batch * DIM + axis) * columns + j, j < columns, other=0)
+        difference = first - second
         squares += difference * difference
     if ORDER == 0:
         value = tl.exp(-squares)
@@ -48,10 +47,11 @@ def _profile_between(
             value, slope = decay * (1 + distance), decay * 0.5
         else:
             value, slope = decay * (1 + distance + squares * (1 / 3)), decay * (1 + distance) * (1 / 6)
-    place = (batch * rows + i[:, None]) * columns + j[None, :]
-    tl.store(value_at + place, value)
+    place = (batch * rows + i) * columns + j
+    inside = (i < rows) & (j < columns)
+    tl.store(value_at + place, value, inside)
     if WITH_SLOPE:
-        tl.store(slope_at + place, slope)
+        tl.store(slope_at + place, slope, inside)
 
 
 def profile_between(first: Tensor, second: Tensor, order: int, with_slope: bool) -> tuple[Tensor, Tensor | None]:

@@ -17,7 +17,7 @@ def _allowed_faces(
     on_face_at: tl.tensor,
     inside_at: tl.tensor,
     allowed_at: tl.tensor,
-    total: int,
+    total: tl.tensor,
     N: tl.constexpr,
     FACES: tl.constexpr,
     BLOCK: tl.constexpr,

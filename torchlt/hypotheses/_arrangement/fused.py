@@ -14,23 +14,24 @@ def _vector(at: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + DIM - 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["total", "planes", "n"])
 def _hyperplane_sides(
     vectors_at: tl.tensor,
     members_at: tl.tensor,
     words_at: tl.tensor,
     certain_at: tl.tensor,
-    total: int,
-    PLANES: tl.constexpr,
-    N: tl.constexpr,
+    total: tl.tensor,
+    planes: tl.tensor,
+    n: tl.tensor,
     DIM: tl.constexpr,
     BOUND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    # Spare lanes repeat the last pair, and so need no masks.
-    index = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), total - 1)
-    owner = index // PLANES
-    start, members = vectors_at + owner * (N * DIM), members_at + index % PLANES * (DIM - 1)
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = index < total
+    owner = tl.where(live, index // planes, 0)  # spare lanes read the first set, so that only stores need a mask
+    start = vectors_at + owner * (n * DIM)
+    members = members_at + index % planes * (DIM - 1)
     a0, a1, a2, a3 = _vector(start + tl.load(members) * DIM, DIM)
     b0, b1, b2, b3 = _vector(start + tl.load(members + 1) * DIM, DIM)
     m01, m02, m12 = a0 * b1 - a1 * b0, a0 * b2 - a2 * b0, a1 * b2 - a2 * b1
@@ -41,17 +42,20 @@ def _hyperplane_sides(
         m03, m13, m23 = a0 * b3 - a3 * b0, a1 * b3 - a3 * b1, a2 * b3 - a3 * b2
         w0, w1 = c2 * m13 - c1 * m23 - c3 * m12, c0 * m23 - c2 * m03 + c3 * m02
         w2, w3 = c1 * m03 - c0 * m13 - c3 * m01, c0 * m12 - c1 * m02 + c2 * m01
-    word, clear = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int32)
+    word = tl.zeros([BLOCK], tl.int64)
+    clear = tl.zeros([BLOCK], tl.int32)
     bound = tl.full([BLOCK], BOUND, tl.float64)
-    for column in tl.static_range(N):
+    column = n
+    while column > 0:
+        column -= 1
         v0, v1, v2, v3 = _vector(start + column * DIM, DIM)
         height = w0 * v0 + w1 * v1 + w2 * v2
         if DIM == 4:
             height += w3 * v3
-        word |= (height > bound).to(tl.int64) << column
+        word = word << 1 | (height > bound).to(tl.int64)
         clear += (tl.abs(height) > bound).to(tl.int32)
-    tl.store(words_at + index, word)
-    tl.store(certain_at + owner, tl.zeros([BLOCK], tl.uint8), clear != N - DIM + 1)
+    tl.store(words_at + index, word, live)
+    tl.store(certain_at + owner, tl.zeros([BLOCK], tl.uint8), live & (clear != n - DIM + 1))
 
 
 def hyperplane_sides(vectors: Tensor, members: Tensor, bound: float) -> tuple[Tensor, Tensor]:
@@ -64,8 +68,8 @@ def hyperplane_sides(vectors: Tensor, members: Tensor, bound: float) -> tuple[Te
             words,
             certain,
             words.numel(),
-            PLANES=len(members),
-            N=n,
+            len(members),
+            n,
             DIM=dim,
             BOUND=bound,
             BLOCK=_BLOCK,
@@ -75,11 +79,13 @@ def hyperplane_sides(vectors: Tensor, members: Tensor, bound: float) -> tuple[Te
 
 @triton.jit(do_not_specialize=["total", "n"])
 def _first_equal_columns(
-    keys_at: tl.tensor, leaders_at: tl.tensor, total: int, n: int, KEYS: tl.constexpr, BLOCK: tl.constexpr
+    keys_at: tl.tensor, leaders_at: tl.tensor, total: tl.tensor, n: tl.tensor, KEYS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    index = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), total - 1)
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = index < total
     column = (index % n).to(tl.int32)
-    start, leader = keys_at + (index - column) * KEYS, column
+    start = keys_at + tl.where(live, index - column, 0) * KEYS
+    leader = column
     other = tl.max(column)
     while other > 0:
         other -= 1
@@ -87,7 +93,7 @@ def _first_equal_columns(
         for key in tl.static_range(KEYS):
             equal = equal & (tl.load(start + key * n + column) == tl.load(start + key * n + other))
         leader = tl.where(equal, other, leader)
-    tl.store(leaders_at + index, leader)
+    tl.store(leaders_at + index, leader, live)
 
 
 def first_equal_columns(keys: Tensor) -> Tensor:

@@ -29,20 +29,25 @@ def _extremes(
     signs_at: tl.tensor,
     table_at: tl.tensor,
     out_at: tl.tensor,
-    n: int,
+    n: tl.tensor,
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     trial = tl.program_id(0).to(tl.int64)
     total = tl.zeros([1], tl.float64)
     lowest, highest, rise, fall = total, total, total, total
+    u_at += trial * n
+    signs_at += trial * n
+    first_knot = tl.load(u_at)
+    last_knot = tl.load(u_at + n - 1)
     first = 0
     while first < n:
         index = first + tl.arange(0, BLOCK)
         # Past the end the last knot repeats, which changes nothing.
-        signs = tl.load(signs_at + trial * n + index, index < n, other=0.0)
-        u = tl.load(u_at + trial * n + tl.minimum(index, n - 1))
-        earlier = tl.load(u_at + trial * n + tl.minimum(tl.maximum(index - 1, 0), n - 1))
+        signs = tl.load(signs_at + index, index < n, other=0.0)
+        u = tl.load(u_at + index, index < n, other=last_knot)
+        earlier = tl.load(u_at + index - 1, (index > 0) & (index < n), other=last_knot)
+        earlier = tl.where(index == 0, first_knot, earlier)
         so_far = total + tl.cumsum(signs, 0) - signs
         last, before = so_far - _mass_below(earlier, table_at, PIECES), so_far - _mass_below(u, table_at, PIECES)
         lows = tl.minimum(lowest, tl.associative_scan(tl.minimum(last, before), 0, _least))
