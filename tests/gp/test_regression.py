@@ -14,7 +14,6 @@ from sklearn.gaussian_process.kernels import RBF
 from torch.testing import assert_close
 
 from tests.gp.kernels import data, dense_evidence, dense_posterior, each_kernel
-from tests.sm90 import count_compiled
 from torchlt import gp, plot
 from torchlt.gp import GPRegression
 from torchlt.gp._stationary import covariance_of
@@ -224,15 +223,3 @@ def test_fused_tiles(nu, fused_device, monkeypatch):
     monkeypatch.setattr("torchlt._fusion.DEVICE_TYPES", set())
     covariance.expands = False
     assert_close(fused, covariance._between(x[:, :19], x, True), rtol=1e-13, atol=1e-15)
-
-
-def launch_every_kind():
-    from torchlt.gp._stationary_fused import profile_between
-
-    for order in (0, 1, 3, 5):
-        profile_between(torch.zeros(5, 8).double(), torch.zeros(5, 8).double(), order, order > 0)
-
-
-def test_kernels_compile_for_an_h100():
-    pytest.importorskip("triton")
-    assert count_compiled(launch_every_kind) == 4

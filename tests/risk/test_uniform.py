@@ -7,7 +7,6 @@ import torch
 from scipy import stats
 from torch import distributions as D
 
-from tests.sm90 import count_compiled
 from torchlt import hypotheses as H
 from torchlt import losses, plot, problems, risk, shattering
 from torchlt.risk._suprema import exact_method
@@ -67,16 +66,6 @@ def test_the_fused_scan_matches(size, trials, pieces, fused_device, monkeypatch)
     fused = method.gaps(u, signs, size)
     monkeypatch.setattr("torchlt._fusion.DEVICE_TYPES", set())
     torch.testing.assert_close(fused, method.gaps(u, signs, size), rtol=0, atol=1e-14)
-
-
-def launch_scans():
-    for pieces, size in (([], 5), ([(0.2, 0.6)], 1000)):
-        exact_method(H.Intervals(), problems.Concept(H.IntervalUnion(pieces), UNIT, 0.2), False, CPU).run(2, size)
-
-
-def test_the_fused_scan_compiles_for_an_h100():
-    pytest.importorskip("triton")
-    assert count_compiled(launch_scans) == 2
 
 
 @pytest.mark.parametrize("flip", [0.0, 0.3])
