@@ -55,6 +55,14 @@ def test_an_odd_count_keeps_its_vectors(dtype, card, launches):
     assert launch.stores & FULL_VECTORS
 
 
+@pytest.mark.parametrize(("function", "most"), [("binary_cross_entropy", 80), ("binary_cross_entropy_with_logits", 62)])
+def test_instructions_for_each_element(function, most, launches):
+    """In bfloat16 a loss moves six bytes an element, and its arithmetic can take longer than that."""
+    (launch,) = launches(H100, workloads.forward_loss, function, 2**20, torch.bfloat16)
+    elements_per_thread = 8
+    assert launch.count_instructions() <= most * elements_per_thread
+
+
 @pytest.mark.parametrize("shape", [(1,), (7, 3)])
 def test_a_small_elementwise_loss_is_one_launch_each_way(shape, launches):
     assert len(launches(H100, workloads.elementwise_loss, "logits weighted", shape, torch.float16)) == 2

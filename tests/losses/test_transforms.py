@@ -124,3 +124,11 @@ def test_copies(loss):
     x, y = torch.rand(2, 3)
     for twin in (copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))):
         assert twin(x, y) == loss(x, y)
+
+
+def test_probit_has_a_batching_rule_for_every_step(device, request):
+    request.addfinalizer(lambda: torch._C._functorch._set_vmap_fallback_enabled(True))
+    torch._C._functorch._set_vmap_fallback_enabled(False)
+    case = CASES["probit"]
+    f, y = case.inputs((5, 4), device)
+    assert_close(vmap(grad(case.ours))(f, y), torch.autograd.grad(5 * case.oracle(f, y), f)[0])

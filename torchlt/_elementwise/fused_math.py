@@ -1,8 +1,39 @@
 # mypy: allow-untyped-decorators
 """Triton versions of the operations in `ops` that are more than one expression."""
 
+import math
+
 import triton
 import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_LN_2 = tl.constexpr(math.log(2))
+
+
+@triton.jit
+def _approximately(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """One of the card's float32 approximations, which the interpreter does not have."""
+    return tl.inline_asm_elementwise(INSTRUCTION + " $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def divide_by_normal(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """x / divisor for a divisor in [2⁻¹²⁶, 2¹²⁶]: Triton's own division, less the steps that rescale any other."""
+    if divisor.dtype == tl.float64 or _INTERPRETED:
+        quotient = x / divisor
+    else:
+        quotient = x * _approximately("rcp.approx.ftz.f32", divisor)
+    return quotient
+
+
+@triton.jit
+def _log_up_to_half(x: tl.tensor) -> tl.tensor:
+    """log(x) for x in [0, 1/2]. The card's own is good to 3 ulps there, and loses its digits only nearer to 1."""
+    if x.dtype == tl.float64 or _INTERPRETED:
+        result = tl.log(x)
+    else:
+        result = _approximately("lg2.approx.f32", x) * _LN_2
+    return result
 
 
 @triton.jit
@@ -30,10 +61,20 @@ def small_log1p(x: tl.tensor) -> tl.tensor:
         result = log1p(x)
     else:
         # 2 atanh(z) as a series. With |z| ≤ 1/3 seven terms fill float32, at half the cost of a logarithm.
-        z = x / (2 + x)
+        z = divide_by_normal(x, 2 + x)
         s = z * z
         result = z * (2 + s * (2 / 3 + s * (2 / 5 + s * (2 / 7 + s * (2 / 9 + s * (2 / 11 + s * (2 / 13)))))))
     return result
+
+
+@triton.jit
+def log_chances(p: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """log(p) and log(1 − p) for p in [0, 1]. Both come from the lesser chance, which is exact."""
+    is_lesser = p < 0.5
+    lesser = tl.where(is_lesser, p, 1 - p)
+    log_lesser = _log_up_to_half(lesser)
+    log_greater = small_log1p(lesser * -1.0)
+    return tl.where(is_lesser, log_lesser, log_greater), tl.where(is_lesser, log_greater, log_lesser)
 
 
 @triton.jit

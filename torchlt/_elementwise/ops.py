@@ -43,8 +43,15 @@ def _plain_log_ndtr(x: Tensor) -> Tensor:
     for term in range(30, 0, -1):
         hazard = distance + term / hazard
     tail = -0.5 * distance * distance - hazard.log() - math.log(2 * math.pi) / 2
-    near = torch.special.log_ndtr(torch.where(far, 0.0, z).clamp(max=40))
+    near = _log_ndtr_by_erfc(torch.where(far, 0.0, z).clamp(max=40))
     return torch.where(far, tail.masked_fill(z.isinf(), -torch.inf), near).to(x.dtype)
+
+
+def _log_ndtr_by_erfc(z: Tensor) -> Tensor:
+    """torch's own has no batching rule, so `vmap` would call it once for each trial."""
+    negative = z < 0
+    lesser_chance = torch.erfc(torch.where(negative, -z, z) * math.sqrt(0.5)) / 2
+    return torch.where(negative, torch.where(negative, lesser_chance, 1.0).log(), torch.log1p(-lesser_chance))
 
 
 def _plain_raised(x: Tensor, least: Tensor) -> Tensor:
@@ -105,12 +112,12 @@ softplus_tail: Op = Op(
 floored_log: Op = Op(
     lambda x: _plain_floored(x, log, x),
     lambda x: (1 / _divisor(x),),
-    expansion=lambda x: _at_least(log(x), LOG_FLOOR),
+    expansion=lambda x: _at_least(_log_chance(x), LOG_FLOOR),
 )
 floored_log1m: Op = Op(
     lambda x: _plain_floored(x, log1m, 1 - x),
     lambda x: (-1 / _divisor(1 - x),),
-    expansion=lambda x: _at_least(log1m(x), LOG_FLOOR),
+    expansion=lambda x: _at_least(_log_complement(-x), LOG_FLOOR),
 )
 
 
@@ -132,11 +139,14 @@ _generated = partial(Op, NotImplemented, NotImplemented)
 _sigmoid: Op = _generated(torch.sigmoid, "1 / (1 + tl.exp(-{0}))")
 _softplus: Op = _generated(torch.nn.functional.softplus)
 _copysign: Op = _generated(torch.copysign, "copysign({0}, {1})")
-_at_least: Op = _generated(torch.clamp_min, "tl.where({0} < {1}, {1}, {0})")
-_at_most: Op = _generated(torch.clamp_max, "tl.where({0} > {1}, {1}, {0})")
+_at_least: Op = _generated(torch.clamp_min, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)")
+_at_most: Op = _generated(torch.clamp_max, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)")
 _sign: Op = _generated(torch.sign, "tl.where({0} == {0}, ({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype), {0})")
 _erfcx: Op = _generated(torch.special.erfcx)
 _small_log1p: Op = _generated(torch.log1p, "small_log1p({0})")
+# The compiler merges the two calls of `log_chances`. The second takes −p, as the CPU's one operation does.
+_log_chance: Op = _generated(torch.log, "log_chances({0})[0]")
+_log_complement: Op = _generated(torch.log1p, "log_chances({0} * -1.0)[1]")
 _divisor: Op = _generated(
     partial(torch.threshold, threshold=_LEAST_DIVISOR, value=_FLOOR_DIVISOR),
     f"tl.where({{0}} <= {_LEAST_DIVISOR}, tl.full([], {_FLOOR_DIVISOR}, {{0}}.dtype), {{0}})",

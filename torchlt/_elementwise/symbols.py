@@ -96,7 +96,8 @@ def _is_negated(value: Value) -> bool:
     return value.op is NEGATE if isinstance(value, Symbol) else bool(value < 0)
 
 
-NEGATE = Op(operator.neg, lambda a: (-1,), torch.neg, "-{0}")
+# Triton's −x is 0 − x, which costs an instruction. A product with −1 becomes a sign on the next one's operand.
+NEGATE = Op(operator.neg, lambda a: (-1,), torch.neg, "{0} * -1.0")
 ADD = Op(operator.add, lambda a, b: (1, 1), torch.add, "{0} + {1}")
 SUBTRACT = Op(operator.sub, lambda a, b: (1, -1), torch.sub, "{0} - {1}")
 MULTIPLY = Op(operator.mul, lambda a, b: (b, a), torch.mul, "{0} * {1}")
