@@ -32,7 +32,8 @@ def _log_up_to_half(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64 or _INTERPRETED:
         result = tl.log(x)
     else:
-        result = _approximately("lg2.approx.f32", x) * _LN_2
+        bits = _approximately("lg2.approx.f32", x)
+        result = bits * _LN_2
     return result
 
 
