@@ -112,10 +112,11 @@ def test_covariances_are_stored_along_rows(order, dtype, card, launches):
 
 
 @each_card
-@pytest.mark.parametrize("dim", [3, 4])
-def test_hyperplane_sides_compile_once_for_all_sizes(dim, card, launches):
-    found = launches(card, workloads.hyperplane_sides, dim, sizes=(5, 16, 17, 64), registers=80)
-    assert len({launch.binary for launch in found}) == 1
+@pytest.mark.parametrize(("dim", "anchored"), [(3, False), (4, True)], ids=["halfplanes", "discs"])
+def test_sides_and_patterns_compile_once_for_all_sizes(dim, anchored, card, launches):
+    found = launches(card, workloads.patterns_in_general_position, dim, anchored, sizes=(16, 17, 64), registers=80)
+    assert len(found) == 6
+    assert len({launch.binary for launch in found}) == 2
 
 
 @each_card

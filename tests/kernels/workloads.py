@@ -41,9 +41,10 @@ def covariance(order, dtype):
     profile_between(points, points, order, with_slope=order > 0)
 
 
-def hyperplane_sides(dim, sizes):
+def patterns_in_general_position(dim, anchored, sizes):
     for n in sizes:
-        general.sides(torch.empty(2, n, dim, dtype=torch.float64))
+        sides, _ = general.sides(torch.empty(2, n, dim, dtype=torch.float64))
+        general.patterns(sides, n, dim, anchored)
 
 
 def parallel_classes():

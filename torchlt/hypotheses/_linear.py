@@ -69,10 +69,40 @@ class LinearClass(HypothesisClass, ABC):
 
     def _by_rank(self, points: Points, sets: Tensor) -> Iterator[tuple[Tensor, Integers]]:
         """Some sets' vectors as integer matrices of full row rank."""
-        for batch in sets.split(chunk_length(256 * points.n * self.width, torch.device("cpu"))) if len(sets) else ():
-            for group, matrices in integers.by_size(self._exact_vectors(self.on_grid(points[batch])), points.device):
-                for subgroup, vectors in integers.by_rank(matrices):
-                    yield batch[group[subgroup]], vectors
+        for batch, matrices in self._integer_matrices(points, sets) if len(sets) else ():
+            for group, vectors in integers.by_rank(matrices):
+                yield batch[group], vectors
+
+    def _integer_matrices(self, points: Points, sets: Tensor) -> Iterator[tuple[Tensor, Integers]]:
+        """Some sets' `_exact_vectors`, in batches. Only those that need Python's integers go through the host."""
+        matrix_bytes = 256 * points.n * self.width
+        host_length = chunk_length(matrix_bytes, torch.device("cpu"))
+        # A class that removes repeats holds all the labelings of a batch.
+        labeling_bytes = 128 * _bits.word_count(points.n) * self._generic_count(points.n)
+        for batch in sets.split(max(host_length, chunk_length(matrix_bytes + labeling_bytes, points.device))):
+            if points.unrounded is None:
+                matrices, is_small = self._small_vectors(points.values[batch])
+                small, large = _partition(is_small)
+                if len(small):
+                    yield batch[small], matrices[small]
+                batch = batch[large]
+            for some in batch.split(host_length) if len(batch) else ():
+                vectors = self._exact_vectors(self.on_grid(points[some]))
+                for group, matrices in integers.by_size(vectors, points.device):
+                    yield some[group], matrices
+
+    def _small_vectors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`_exact_vectors` of `on_grid` in float64, and for which sets that is exact and under `integers.SMALL`."""
+        rows = (len(x), -1, 1) if self.anchored else x.shape
+        scaled, exact = integers.scaled_to_int64(x.reshape(rows))
+        x = scaled.view(x.shape)
+        x = x - x[:, :1] if self.translates else x
+        x = x // integers.common_divisor(x.reshape(rows))
+        vectors = torch.cat(self.lift(x.double()), -1).mT  # type: ignore[arg-type]
+        if self.anchored:
+            vectors = torch.nn.functional.pad(vectors, (1, 0))
+            vectors[:, -1, 0] = 1
+        return vectors, exact & (vectors.abs().amax((1, 2)) < integers.SMALL)
 
     def on_grid(self, points: Points) -> np.ndarray:
         """The smallest integer points that these are an image of, under maps that keep the labelings."""
@@ -96,19 +126,18 @@ class LinearClass(HypothesisClass, ABC):
             yield sets[first : first + length], certain, sides
 
     def chunks(self, points: Points) -> Iterator[Chunk]:
-        n, full, others = points.n, _bits.everything(points.n, points.device), []
+        n = points.n
+        others = []
         for sets, certain, sides in self._certify(points):
-            if not certain.all():
-                others.append(sets[~certain])
-                sets, sides = sets[certain], None if sides is None else sides[certain]
+            settled, unsettled = _partition(certain)
+            if len(unsettled):
+                others.append(sets[unsettled])
+                sets = sets[settled]
+                sides = None if sides is None else sides[settled]
             if len(sets) and sides is None:
                 yield from xor_subsets(sets, _bits.singletons(n, points.device).expand(len(sets), -1, -1), n)
             elif len(sets) and sides is not None:
-                half, anchor = general.half_patterns(sides, n + self.anchored, self.width)
-                if self.anchored:
-                    yield Chunk.of_block(sets, (half[..., : len(full)] ^ (anchor - 1)[..., None]) & full)
-                else:
-                    yield Chunk.of_block(sets, torch.cat([half, half ^ full], 1))
+                yield Chunk.of_block(sets, general.patterns(sides, n + self.anchored, self.width, self.anchored))
         for sets, vectors in self._by_rank(points, torch.cat(others)) if others else ():
             for chunk in self.exact_chunks(vectors):
                 yield chunk._replace(sets=sets[chunk.sets])
@@ -190,6 +219,15 @@ class LinearClass(HypothesisClass, ABC):
         if vectors.shape[1] == 0:
             vectors = np.eye(self.width, dtype=int)[:, :1].astype(object)
         yield vectors, np.ones(vectors.shape[1], dtype=bool)
+
+
+def _partition(marked: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices that are marked and the others, for one wait on a card."""
+    count = int(marked.sum())
+    if count == len(marked):
+        everything = torch.arange(count, device=marked.device)
+        return everything, everything[:0]
+    return integers.indices(marked, count), integers.indices(~marked, len(marked) - count)
 
 
 def _to_few_digits(value: Fraction) -> float:

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchlt.hypotheses._arrangement.tables import Tables
+
 _BLOCK = 256
 
 
@@ -75,6 +77,71 @@ def hyperplane_sides(vectors: Tensor, members: Tensor, bound: float) -> tuple[Te
             BLOCK=_BLOCK,
         )
     return words, certain.view(torch.bool)
+
+
+@triton.jit(do_not_specialize=["total", "halves", "planes", "n"])
+def _patterns(
+    sides_at: tl.tensor,
+    planes_at: tl.tensor,
+    flips_at: tl.tensor,
+    guides_at: tl.tensor,
+    swapped_at: tl.tensor,
+    guided_bits_at: tl.tensor,
+    patterns_at: tl.tensor,
+    total: tl.tensor,
+    halves: tl.tensor,
+    planes: tl.tensor,
+    n: tl.tensor,
+    DIM: tl.constexpr,
+    ANCHORED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`general.patterns`, with a lane for each pair of opposite patterns."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = index < total
+    owner = index // halves
+    half = index % halves
+    sides_at += owner * planes
+    plane = tl.load(planes_at + half)
+    word = tl.load(sides_at + plane, live, other=0)
+    anchor = word >> (n - 1) & 1
+    guide = word >> tl.load(guides_at + plane) ^ anchor
+    for place in range(DIM - 1):
+        swapped = tl.load(swapped_at + place * planes + plane)
+        swapped_anchor = tl.load(sides_at + swapped, live, other=0) >> (n - 1)
+        word |= -((swapped_anchor ^ guide) & 1) & tl.load(guided_bits_at + place * planes + plane)
+    word ^= tl.load(flips_at + half)
+    before_anchor = ~(tl.full([], -1, tl.int64) << (n - 1))
+    if ANCHORED:
+        tl.store(patterns_at + index, (word ^ (anchor - 1)) & before_anchor, live)
+    else:
+        patterns_at += owner * (2 * halves) + half
+        tl.store(patterns_at, word, live)
+        tl.store(patterns_at + halves, word ^ (before_anchor << 1 | 1), live)
+
+
+def patterns(sides: Tensor, tables: Tables, n: int, anchored: bool) -> Tensor:
+    sets, planes, _ = sides.shape
+    halves = len(tables.planes)
+    words = sides.new_empty(sets, halves if anchored else 2 * halves, 1)
+    with torch.cuda.device_of(sides):
+        _patterns[(triton.cdiv(sets * halves, _BLOCK),)](
+            sides.contiguous(),
+            tables.planes,
+            tables.flips,
+            tables.guide,
+            tables.swapped,
+            tables.guided_bits,
+            words,
+            sets * halves,
+            halves,
+            planes,
+            n,
+            DIM=len(tables.swapped) + 1,
+            ANCHORED=anchored,
+            BLOCK=_BLOCK,
+        )
+    return words
 
 
 @triton.jit(do_not_specialize=["total", "n"])

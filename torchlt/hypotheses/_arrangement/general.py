@@ -7,8 +7,6 @@ rounding error, so a set is either certified or handed on.
 
 import itertools
 import math
-from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +14,7 @@ from torch import Tensor
 from torchlt import _bits, _fusion
 from torchlt._memory import chunk_length
 from torchlt.bounds._series import subsets_up_to
-from torchlt.hypotheses._subsets import binomials, combinations
+from torchlt.hypotheses._arrangement.tables import Tables, tables_for
 
 _UNIT = 2.0**-53
 
@@ -48,7 +46,7 @@ def sides(vectors: Tensor) -> tuple[Tensor, Tensor]:
     Entries of ``vectors`` (sets, n, dim) must lie in [−1, 1], within dim + 8 roundings of their true values.
     """
     sets, n, dim = vectors.shape
-    members = _tables(n, dim, vectors.device).members
+    members = tables_for(n, dim, vectors.device).members
     # Each of a determinant's dim! terms is at most 1, and meets fewer roundings than this.
     bound = math.factorial(dim) * 2 * dim * (2 * dim + 8) * _UNIT
     if _fusion.runs_on(vectors.device) and dim in (3, 4) and n <= 64:
@@ -93,9 +91,26 @@ def _normals(vectors: Tensor, members: Tensor) -> Tensor:
     return torch.stack([-minor if (dim - 1 - axis) % 2 else minor for axis, minor in enumerate(cofactors)], 1).mT
 
 
-def half_patterns(words: Tensor, n: int, dim: int) -> tuple[Tensor, Tensor]:
-    """From `sides`, one of each pair of opposite patterns (sets, patterns, words), and its bit on the anchor."""
-    tables, sets = _tables(n, dim, words.device), len(words)
+def patterns(words: Tensor, n: int, dim: int, anchored: bool) -> Tensor:
+    """From `sides`, the patterns of n vectors (sets, patterns, words).
+
+    If ``anchored``, only those that are positive on the anchor, and without it.
+    """
+    tables = tables_for(n, dim, words.device)
+    if _fusion.runs_on(words.device) and n <= 64:
+        from torchlt.hypotheses._arrangement import fused
+
+        return fused.patterns(words, tables, n, anchored)
+    half, anchor = _half_patterns(words, tables, n)
+    full = _bits.everything(n - anchored, words.device)
+    if anchored:
+        return (half[..., : len(full)] ^ (anchor - 1)[..., None]) & full
+    return torch.cat([half, half ^ full], 1)
+
+
+def _half_patterns(words: Tensor, tables: Tables, n: int) -> tuple[Tensor, Tensor]:
+    """One of each pair of opposite patterns, and its bit on the anchor."""
+    sets = len(words)
     anchor = words[..., -1] >> (n - 1) % 64 & 1
     guide = words.gather(2, (tables.guide // 64)[:, None].expand(sets, -1, 1))[..., 0] >> tables.guide % 64
     guide ^= anchor
@@ -104,34 +119,3 @@ def half_patterns(words: Tensor, n: int, dim: int) -> tuple[Tensor, Tensor]:
         words = torch.addcmul(words, (anchor.gather(1, swapped.expand(sets, -1)) ^ guide)[..., None] & 1, bit)
     planes = tables.planes.expand(sets, -1)
     return words.gather(1, planes[..., None].expand(-1, -1, words.shape[2])) ^ tables.flips, anchor.gather(1, planes)
-
-
-class _Tables(NamedTuple):
-    members: Tensor
-    """(hyperplanes, dim − 1)."""
-    guide: Tensor
-    """The first vector off each hyperplane. Members before it are free, and those after it follow it."""
-    swapped: Tensor
-    """(dim − 1, hyperplanes): the hyperplane with the guide in place of each member."""
-    guided_bits: Tensor
-    planes: Tensor
-    """For each pattern, its hyperplane."""
-    flips: Tensor
-    """For each pattern, the choices on free members and the parity of each swap."""
-
-
-@lru_cache(maxsize=4)
-def _tables(n: int, dim: int, device: torch.device) -> _Tables:
-    members = next(combinations(n - 1, dim - 1, 2**62, device))
-    places, single = torch.arange(dim - 1, device=device), _bits.singletons(n, device)
-    free = members == places
-    guide, ranks = free.sum(1), binomials(n - 1, dim - 1, device)
-    swapped = [torch.where(places == place, guide[:, None], members).sort().values for place in range(dim - 1)]
-    guided_bits = (single[members] * ~free[..., None]).transpose(0, 1).contiguous()
-    parity = (guided_bits * ((places[:, None] - guide) % 2)[..., None]).sum(0)
-    planes = torch.arange(len(members), device=device).repeat_interleave(1 << guide)
-    flips = parity[planes]
-    flips[:, 0] |= torch.arange(len(planes), device=device) - ((1 << guide).cumsum(0) - (1 << guide))[planes]
-    return _Tables(
-        members, guide, torch.stack([ranks[places, other].sum(1) for other in swapped]), guided_bits, planes, flips
-    )

@@ -66,12 +66,43 @@ def by_size(matrices: np.ndarray, device: torch.device) -> Iterator[tuple[Tensor
         yield torch.as_tensor((~small).nonzero()[0], device=device), Big(matrices[~small], device)
 
 
+def scaled_to_int64(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column of floats (sets, n, columns) times a power of two, and for which sets all are whole numbers.
+
+    The results are under 2⁶² in size, so that their differences fit too.
+    """
+    mantissas, exponents = x.frexp()
+    digits = (mantissas * 2.0**62).long()
+    greatest = x.abs().amax(1, keepdim=True).frexp().exponent
+    shifts = (greatest - exponents).clamp_(0, 63)
+    scaled = digits >> shifts
+    return scaled, (scaled << shifts == digits).flatten(1).all(1)
+
+
+def common_divisor(x: Tensor) -> Tensor:
+    """The greatest one of each column of int64 (sets, n, columns), or 1 for zeros."""
+    while x.shape[1] > 1:
+        half = -(-x.shape[1] // 2)
+        x = torch.gcd(x[:, :half], x[:, -half:])
+    return x.abs().clamp_(min=1)
+
+
+def indices(marked: Tensor, count: int) -> Tensor:
+    """Where ``count`` marks lie along the last dimension. Unlike `nonzero`, this does not wait for a card."""
+    return marked.nonzero_static(size=count)[:, -1]
+
+
 def cross_multiply(matrices: Integers, pivot: Integers, column: Integers, row: Integers, last: Integers) -> Integers:
     """Bareiss's step (pivot·A − column ⊗ row) / last, whose entries stay minors of the first matrix."""
     result = (matrices * pivot[:, None, None] - column[:, :, None] * row[:, None, :]) / last[:, None, None]
-    if isinstance(result, Tensor) and result.numel() and max(map(abs, result.aminmax())) >= SMALL:
+    if isinstance(result, Tensor) and result.numel() and _magnitude(result) >= SMALL:
         return Big(_array(result), result.device)
     return result
+
+
+def _magnitude(values: Tensor) -> float:
+    extremes: list[float] = torch.stack(values.aminmax()).tolist()  # both for one wait
+    return max(map(abs, extremes))
 
 
 def first_nonzero(signs: Tensor, dim: int) -> Tensor:
@@ -99,22 +130,27 @@ def independent_columns(matrices: Integers) -> Tensor:
     sets, rows, n = matrices.shape
     chosen = torch.zeros(sets, n, dtype=torch.bool, device=matrices.device)
     active, last = torch.arange(sets, device=matrices.device), ones(matrices)
-    for _ in range(min(rows, n)):
+    for _ in range(min(rows, n) - 1):
         nonzero = matrices.sign().any(1)
         parents = nonzero.any(1).nonzero()[:, 0]
         active, columns = active[parents], first_nonzero(nonzero[parents].char(), 1)
         chosen[active, columns] = True
         matrices, last = project(matrices, parents, columns, last)
+    # The last pivot, where there is one, needs no elimination.
+    nonzero = matrices.sign().any(1)
+    chosen[active] |= nonzero & (nonzero.cumsum(1) == 1)
     return chosen
 
 
 def by_rank(matrices: Integers) -> Iterator[tuple[Tensor, Integers]]:
     """Group matrices by rank, each cut down to independent rows, which keeps its sign patterns."""
     kept = independent_columns(matrices.mT)
-    ranks = kept.sum(1)
-    for rank in ranks.unique().tolist():
-        group = (ranks == rank).nonzero()[:, 0]
-        yield group, matrices[group[:, None], kept[group].nonzero()[:, 1].view(len(group), rank)]
+    has_rank = kept.sum(1) == torch.arange(min(matrices.shape[1:]) + 1, device=kept.device)[:, None]
+    for rank, count in enumerate(has_rank.sum(1).tolist()):
+        if count:
+            group = indices(has_rank[rank], count)
+            rows = indices(kept[group], count * rank).view(count, rank)
+            yield group, matrices[group[:, None], rows]
 
 
 def coordinate_signs(matrices: Integers) -> Tensor:

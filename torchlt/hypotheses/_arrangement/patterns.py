@@ -103,7 +103,7 @@ def list_patterns(vectors: Integers, anchored: bool = False) -> Iterator[Chunk]:
         yield Chunk.of_block(torch.arange(sets, device=device), _bits.everything(n, device).repeat(sets, 1, 1))
         return
     # The first vector that a linear function does not vanish on is always one of these.
-    greedy = integers.independent_columns(vectors).nonzero()[:, 1].view(sets, rank)
+    greedy = integers.indices(integers.independent_columns(vectors), sets * rank).view(sets, rank)
     levels = torch.arange(rank, device=device)
     for leaves in Bases(vectors).leaves():
         pivots, firsts, each = leaves.pivots, greedy[leaves.owners], torch.arange(len(leaves.owners), device=device)
