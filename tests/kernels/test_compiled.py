@@ -35,16 +35,11 @@ def launches():
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "probit"])
-def test_every_formula_moves_full_vectors(name, launches):
-    forward, _ = launches(H100, workloads.elementwise_loss, name, (16, 1024), torch.bfloat16)
-    assert forward.loads & FULL_VECTORS
-    assert forward.stores & FULL_VECTORS
-
-
-@pytest.mark.parametrize("name", ["logits weighted", "probabilities", "counts", "student", "l1"])
-def test_every_operation_compiles_in_float64(name, launches):
-    for launch in launches(H100, workloads.elementwise_loss, name, (16, 1024), torch.float64, "none", registers=255):
-        assert launch.loads & FULL_VECTORS
+@pytest.mark.parametrize(("dtype", "registers"), [(torch.bfloat16, 128), (torch.float64, 192)])
+def test_every_formula_moves_full_vectors(name, dtype, registers, launches):
+    (launch,) = launches(H100, workloads.elementwise_loss, name, (16, 1024), dtype, registers=registers)
+    assert launch.loads & FULL_VECTORS
+    assert launch.stores & FULL_VECTORS
 
 
 @each_card
@@ -63,9 +58,12 @@ def test_instructions_for_each_element(function, most, launches):
     assert launch.count_instructions() <= most * elements_per_thread
 
 
-@pytest.mark.parametrize("shape", [(1,), (7, 3)])
-def test_a_small_elementwise_loss_is_one_launch_each_way(shape, launches):
-    assert len(launches(H100, workloads.elementwise_loss, "logits weighted", shape, torch.float16)) == 2
+@pytest.mark.parametrize(
+    ("shape", "dtype", "reduction"), [((1,), torch.float32, "mean"), ((7, 3), torch.float16, "none")]
+)
+def test_a_small_elementwise_loss_is_one_launch_each_way(shape, dtype, reduction, launches):
+    found = launches(H100, workloads.elementwise_loss, "logits weighted", shape, dtype, reduction, backward=True)
+    assert len(found) == 2
 
 
 def test_counts_past_int32(launches):

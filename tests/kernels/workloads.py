@@ -1,21 +1,22 @@
 """Calls that launch each kernel, for `compiler`. No kernel runs there, so only shapes and dtypes matter."""
 
-from functools import partial
 from unittest import mock
 
 import torch
 
-from tests.losses.cases import CASES, value_and_gradients
+from tests.losses.cases import CASES
 from torchlt import _fusion, losses
 from torchlt.hypotheses._arrangement import general, integers
 from torchlt.hypotheses._boxes import _TightBoxes
 from torchlt.hypotheses._points import Points
 
 
-def elementwise_loss(name, shape, dtype, reduction="mean"):
+def elementwise_loss(name, shape, dtype, reduction="mean", backward=False):
     case = CASES[name]
     with mock.patch("torchlt.losses._regression._suits_torch", return_value=False):
-        value_and_gradients(partial(case.ours, reduction=reduction), case.inputs(shape, dtype=dtype))
+        loss = case.ours(*case.inputs(shape, dtype=dtype), reduction)
+    if backward:
+        loss.backward(torch.ones_like(loss))
 
 
 def forward_loss(function, count, dtype, device="cpu"):

@@ -17,8 +17,8 @@ from torchlt._elementwise.formula import Call, Formula, working_dtype
 from torchlt._elementwise.layout import Layout
 
 CORRECTS_GUESS = True
-BLOCK = 2048
-WARPS = 8
+_BLOCK_BYTES = 2**13  # of each operand at the working precision; with more, long formulas run out of registers
+_WARPS = 8
 _MOST_PROGRAMS = 8192  # many waves of a large card, yet few enough that a launch which returns at once is cheap
 _BLOCKS_FOR_ONE_PROGRAM = 4  # up to here, looping costs less than a second launch to add the parts
 _DIVISIBILITY = 16  # Triton learns of an integer argument only whether it is a multiple of this
@@ -77,7 +77,8 @@ def run(
     ``guessed`` holds the gradients for 1. They are overwritten unless the card finds that ``upstream`` is 1.
     """
     count, dtype, layout = call.shape.numel(), working_dtype(call.dtype), Layout(operands, call.shape)
-    programs = count_programs(-(-count // BLOCK))
+    block = _BLOCK_BYTES // dtype.itemsize
+    programs = count_programs(-(-count // block))
     outputs = guessed or list(map(layout.empty, call.gradient_dtypes))
     in_parts = upstream is None and call.reduction != "none" and programs > 1
     if in_parts:
@@ -86,12 +87,12 @@ def run(
         whole = call.reduction == "none"
         outputs.insert(0, layout.empty(call.dtype) if whole else operands[0].new_empty((), dtype=call.dtype))
     patterns, arguments = zip(*(_describe(tensor, layout) for tensor in [*operands, upstream]), strict=True)
-    long_index = count > 2**31 - 1 - BLOCK
+    long_index = count > 2**31 - 1 - block
     ragged = programs > 1 and count % _DIVISIBILITY != 0
     corrects_guess = guessed is not None
     variant = Variant(call.formula, patterns, call.reduction, call.slopes, dtype, corrects_guess, long_index, ragged)
     with torch.cuda.device_of(operands[0]):
-        kernel(variant)[(programs,)](*sum(arguments, ()), *outputs, count, BLOCK=BLOCK, num_warps=WARPS)
+        kernel(variant)[(programs,)](*sum(arguments, ()), *outputs, count, BLOCK=block, num_warps=_WARPS)
     if in_parts:
         outputs[0] = outputs[0].sum().to(call.dtype)
     return outputs
