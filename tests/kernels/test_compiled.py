@@ -95,6 +95,7 @@ def test_cross_entropy_moves_vectors(classes, dtype, vector, registers, card, la
     [
         ((1, 1000), torch.float16, {"soft": True}, 2),
         ((2, 5, 3), torch.float64, {"soft": True, "weighted": True, "reduction": "none"}, 2),
+        ((4, 50_257), torch.bfloat16, {"weighted": True, "label_smoothing": 0.1}, 2),
         ((4096, 21), torch.float32, {"weighted": True, "label_smoothing": 0.1}, 4),
     ],
 )

@@ -51,8 +51,9 @@ def test_narrow_dtypes_many_classes_and_strides(dtype, path):
     [
         ((1, 1), torch.float64),
         ((1500, 2), torch.float64),  # more labels than one block
-        ((9, 131), torch.float32),  # rows that start at each place in a vector
-        ((5, 2051), torch.float64),  # rows longer than a tile
+        ((9, 131), torch.float32),
+        ((9, 2051), torch.float32),  # rows that start at each place in a vector
+        ((5, 2051), torch.float64),
         ((3, 19, 7, 11), torch.float64),
     ],
 )

@@ -21,11 +21,10 @@ from torchlt._elementwise.fused_math import log1p, narrowed, times
 CORRECTS_GUESS = True
 _WARPS = 8
 _THREADS = 32 * _WARPS
-_TILE_BYTES = 2**14  # of scores at the working precision
+_TILE_BYTES = 2**14  # of scores and their shares, at the working precision
 _ROWS_PER_THREAD = 2  # each costs a thread registers, and the arithmetic that is done once for a row
 _STRIDED_COLUMNS = 16  # where neighbours in memory belong to different rows, a tile needs many rows
 _VECTOR_BYTES = 16  # the widest load
-_LEAST_TRIMMED_CLASSES = 128  # in a shorter row the ends would cost more than vector loads save
 _LABEL_BLOCK = tl.constexpr(1024)
 _MASS_PARTS = tl.constexpr(256)
 
@@ -279,7 +278,9 @@ def run(
     classes = scores.shape[1]
     rows = scores.numel() // classes
     inner = scores.shape[2:].numel()
-    tiling = _tiling(classes, inner > 1, scores.element_size(), dtype.itemsize)
+    has_shares = soft or formula.smoothing > 0
+    tile = _TILE_BYTES // (dtype.itemsize * (2 if has_shares else 1))
+    tiling = _tiling(tile, classes, inner > 1, scores.element_size())
     tiles_down = -(-rows // tiling["ROWS"])
     tiles_across = -(-classes // tiling["COLUMNS"])
     programs = min(tiles_down, count_programs(tiles_down * tiles_across))
@@ -328,14 +329,14 @@ def run(
 
 
 @lru_cache(maxsize=256)
-def _tiling(classes: int, strided: bool, score_bytes: int, working_bytes: int) -> dict[str, int]:
-    """The shape of a tile, and the length of the vectors to which rows are trimmed, or 1."""
-    tile = _TILE_BYTES // working_bytes
+def _tiling(tile: int, classes: int, strided: bool, score_bytes: int) -> dict[str, int]:
+    """The shape of a tile of up to ``tile`` scores, and the length of the vectors to which rows are trimmed, or 1."""
     columns = min(triton.next_power_of_2(classes), _STRIDED_COLUMNS if strided else tile)
     if strided:
         return {"ROWS": _ROWS_PER_THREAD * _THREADS // columns, "COLUMNS": columns, "VECTOR": 1}
     widest = _VECTOR_BYTES // score_bytes
-    trims = classes >= _LEAST_TRIMMED_CLASSES and classes % widest != 0
+    # Every thread works through the ends, which in a short row would cost more than vector loads save.
+    trims = classes > tile and classes % widest != 0
     scores_per_load = widest if trims else math.gcd(classes, widest)
     threads_per_row = min(columns // scores_per_load, _THREADS)
     rows = min(_ROWS_PER_THREAD * _THREADS // threads_per_row, tile // columns)
