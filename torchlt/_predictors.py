@@ -174,9 +174,14 @@ def evaluating(model: Model) -> Iterator[None]:
 
 @contextmanager
 def fitting(device: torch.device) -> Iterator[None]:
-    """Gradients on and autocast off, whatever the caller is in: autocast would cache weights from step to step."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    """Gradients on and autocast off, whatever the caller is in."""
+    with torch.inference_mode(False), torch.enable_grad(), without_autocast(device):
         yield
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    """Any autocast block stops those inside it from clearing their cache of cast weights, so that goes off too."""
+    return torch.autocast(device.type, enabled=False, cache_enabled=False)
 
 
 def copy_of(model: nn.Module, shared: Mapping[int, Tensor] | None = None) -> nn.Module:

@@ -34,6 +34,10 @@ class Bookmark:
         self.python, self.numpy, self.cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self.cards = {card: torch.cuda.get_rng_state(card) for card in _cards(device)}
 
+    def has_torch_moved(self) -> bool:
+        cards_stayed = all(torch.cuda.get_rng_state(card).equal(state) for card, state in self.cards.items())
+        return not (cards_stayed and torch.get_rng_state().equal(self.cpu))
+
     def go_back(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)

@@ -5,12 +5,13 @@ dimension of trials. A `Program` records what that does in turn, and repeats it 
 """
 
 from torchlt._batching.calls import Unstackable, is_recording
+from torchlt._batching.checks import check_batching, check_replay
 from torchlt._batching.draws import Draws
 from torchlt._batching.interpreter import run_batched
 from torchlt._batching.mapped import Mapped
 from torchlt._batching.program import Program
 from torchlt._batching.python_state import PythonState
-from torchlt._batching.tape import Tape, check_replay, record, watching
+from torchlt._batching.tape import Tape, record, watching
 
 __all__ = [
     "Draws",
@@ -19,6 +20,7 @@ __all__ = [
     "PythonState",
     "Tape",
     "Unstackable",
+    "check_batching",
     "check_replay",
     "is_recording",
     "record",

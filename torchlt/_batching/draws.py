@@ -27,6 +27,8 @@ class Draws:
         self.keys = keys
         self.short_keys = scrambled(keys).to(torch.int32)
         self.drawn = 0
+        self.made: list[tuple[Tensor, Tensor]] = []
+        """Each recorded draw, with what stood in for it."""
 
     def stand_in(self, call: Call, arguments: Arguments) -> Any:
         """The call's results for each trial, from its batched arguments."""
@@ -36,7 +38,9 @@ class Draws:
             raise Unstackable(f"calls {call.op}, which cannot be batched")
         like = call.outputs[0]
         result = _STAND_INS[call.op](self, like, arguments)
-        return result.to(like) if isinstance(result, Tensor) else result
+        results = [result.to(like)] if isinstance(result, Tensor) else result
+        self.made += zip(call.outputs, results, strict=True)
+        return results
 
     def words(self, like: Tensor, beside: Tensor | None = None) -> Tensor:
         """Uniform int32s of shape (trials, *like.shape), in the layout of ``beside``."""

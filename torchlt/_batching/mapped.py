@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlt._batching.calls import Unstackable
+from torchlt._batching.checks import check_replay
 from torchlt._batching.draws import Draws
 from torchlt._batching.interpreter import run_batched
 from torchlt._batching.python_state import PythonState
@@ -35,7 +36,7 @@ class Mapped:
         device = values[0].device
         kind = (torch.is_autocast_enabled(device.type), *((value.shape[1:], value.dtype) for value in values))
         if kind not in self.tapes:
-            self.tapes[kind] = self._record([value[0].clone() for value in values], self.state)
+            self.tapes[kind] = self._record(values, self.state)
         if (tape := self.tapes[kind]) is not None:
             draws = Draws(torch.randint(2**62, (trials,), device=device)) if tape.is_random else None
             try:
@@ -47,9 +48,13 @@ class Mapped:
         values = [value.expand(trials, *value.shape[1:]) for value in values]
         return torch.stack([self.function(*(value[trial].clone() for value in values)) for trial in range(trials)])
 
-    def _record(self, inputs: list[Tensor], state: PythonState) -> Tape | None:
+    def _record(self, values: Sequence[Tensor], state: PythonState) -> Tape | None:
+        first, last = ([value[trial].clone() for value in values] for trial in (0, -1))
+        tape: Tape | None
         try:
-            tape = record(lambda: [self.function(*inputs)], [*inputs, *self.scratch])
+            tape = record(lambda: [self.function(*first)], [*first, *self.scratch])
+            if not any(self.tapes.values()):  # later tapes are the same code on other shapes
+                check_replay(tape, lambda: [self.function(*last)], [*last, *self.scratch])
         except Unstackable:
             tape = None
         if state.change() is None:

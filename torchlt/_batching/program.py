@@ -13,6 +13,12 @@ from torchlt._batching.calls import Call, Recorder, aten, has_tag, memory_of, te
 from torchlt._batching.rules.elementwise import is_elementwise
 
 _COPIES = {aten.clone.default, aten._to_copy.default}
+# Some other operations resize the tensor that they are given to write to.
+_WRITERS = {
+    *("mm", "bmm", "baddbmm", "sum", "mean", "amax", "linalg_vector_norm", "index_select", "gather", "cat"),
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "_native_batch_norm_legit"),
+    *("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d", "avg_pool2d_backward"),
+}
 _BLANKS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -221,6 +227,8 @@ def _writing_overload(op: OpOverload) -> OpOverload | None:
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
         return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
 
+    if not is_elementwise(op) and op._opname not in _WRITERS:
+        return None
     for name in op.overloadpacket.overloads():
         other: OpOverload = getattr(op.overloadpacket, name)
         buffers = [each for each in other._schema.arguments if each.is_out and str(each.type) == "Tensor"]

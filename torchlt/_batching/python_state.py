@@ -1,6 +1,7 @@
 """The Python state that users' code can reach, to tell whether it changes and to put it back."""
 
 import argparse
+import gc
 import random
 import sys
 import sysconfig
@@ -8,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,10 @@ from torch import Tensor
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
 _MOST_ITEMS = 1000  # a longer container holds data: we watch its items, but do not look inside them
 _MOST_BYTES = 2**20  # likewise a larger array, which is not copied
+_STREAM_DEPTH = 4
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_NOT_DATA = (type, ModuleType, FunctionType)
+_CACHED_FUNCTION = type(cache(len))
 _MISSING = object()
 
 
@@ -38,6 +44,7 @@ class PythonState:
 
     def __init__(self, roots: Iterable[object], ignored: Iterable[Tensor] = ()) -> None:
         self._places: list[_Place] = []
+        self._lists: list[tuple[list[Any], int]] = []
         self._seen: dict[int, object] = {id(tensor): tensor for tensor in ignored}
         self._waiting = deque((getattr(root, "__name__", type(root).__name__), root) for root in roots)
         while self._waiting:
@@ -51,6 +58,10 @@ class PythonState:
     def moved_stream(self) -> str | None:
         """The name of a stream that has moved, if there is one."""
         return next((place.name for place in self._places if place.undo is None and place.has_changed()), None)
+
+    def appended(self) -> list[tuple[list[Any], list[Any]]]:
+        """Each list that has grown, with its new items."""
+        return [(items, items[length:]) for items, length in self._lists if len(items) > length]
 
     def restore(self) -> None:
         for place in self._places:
@@ -83,17 +94,29 @@ class PythonState:
             self._waiting.append((name, value.fget if isinstance(value, property) else value.__func__))
         elif isinstance(value, type):
             self._watch_class(value)
-        elif not isinstance(value, ModuleType) and (callable(value) or _is_users(type(value))):
-            self._waiting.append((name, type(value)))
-            self._watch_entries(type(value).__name__, getattr(value, "__dict__", {}), None)
-            for slot in getattr(value, "__slots__", ()):
+        elif not isinstance(value, ModuleType):
+            self._watch_object(name, value)
+
+    def _watch_object(self, name: str, value: object) -> None:
+        """Only what is stored is read: an attribute's getter could do anything, such as import a module."""
+        kind = type(value)
+        if not callable(value) and not _is_users(kind):
+            self._waiting += [(name, stream) for stream in _streams_within(value)]
+            return
+        self._waiting.append((name, kind))
+        with suppress(AttributeError):
+            self._watch_entries(kind.__name__, object.__getattribute__(value, "__dict__"), None)
+        for slot, descriptor in vars(kind).items():
+            if isinstance(descriptor, MemberDescriptorType) and _is_users(kind):
                 self._watch_attribute(name, value, slot)
+        if isinstance(value, _CACHED_FUNCTION):
+            self._waiting += [(name, stream) for stream in _streams_within(value)]
 
     def _watch(self, name: str, has_changed: Callable[[], bool], undo: Callable[[], object] | None) -> None:
         self._places.append(_Place(name, has_changed, undo))
 
     def _watch_tensor(self, name: str, tensor: Tensor) -> None:
-        if tensor.is_inference() or torch.nn.parameter.is_lazy(tensor):
+        if tensor.is_inference() or torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
             return
         version = tensor._version
         old = tensor.detach().clone() if tensor.numel() * tensor.itemsize <= _MOST_BYTES else None
@@ -103,7 +126,13 @@ class PythonState:
             tensor.detach().copy_(old)  # type: ignore[arg-type]
             version = tensor._version
 
-        self._watch(name, lambda: tensor._version != version, None if old is None else undo)
+        def has_changed() -> bool:
+            if tensor._version != version:
+                return True
+            # A write through .data leaves the version alone.
+            return old is not None and old.is_cpu and not torch.isclose(tensor, old, 0, 0, equal_nan=True).all()
+
+        self._watch(name, has_changed, None if old is None else undo)
 
     def _watch_entries(self, name: str, entries: dict[Any, Any], keys: Iterable[Any] | None) -> None:
         """Watch some keys of a dictionary, or else all of it."""
@@ -132,6 +161,8 @@ class PythonState:
             items.clear()
             (items.update if isinstance(items, set) else items.extend)(old)
 
+        if isinstance(items, list):
+            self._lists.append((items, len(old)))
         if not isinstance(items, tuple):
             self._watch(name, lambda: len(items) != len(old) or not all(map(_is_same, items, old)), refill)
         if len(old) <= _MOST_ITEMS:
@@ -160,7 +191,7 @@ class PythonState:
         self._watch_entries(function.__name__, vars(function), None)
         self._waiting += [(function.__name__, function.__defaults__), (function.__name__, function.__kwdefaults__)]
         for module in map(function.__globals__.get, names):
-            if isinstance(module, ModuleType) and not _is_installed(getattr(module, "__file__", None)):
+            if isinstance(module, ModuleType) and not _is_installed(vars(module).get("__file__")):
                 self._watch_entries(module.__name__, vars(module), names & vars(module).keys())
 
     def _watch_class(self, kind: type) -> None:
@@ -169,7 +200,10 @@ class PythonState:
                 if isinstance(value, FunctionType | staticmethod | classmethod | property):
                     self._waiting.append((attribute, value))
                 elif not attribute.startswith("__"):
-                    self._watch_attribute(f"{base.__name__}.{attribute}", base, attribute)
+                    # Read from the class's dictionary, since getattr would call a descriptor.
+                    name, read = f"{base.__name__}.{attribute}", partial(vars(base).get, attribute)
+                    self._watch(name, partial(_differs, read, value), partial(setattr, base, attribute, value))
+                    self._waiting.append((name, value))
 
 
 def _is_same(first: object, second: object) -> bool:
@@ -206,16 +240,34 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _streams_within(value: object) -> list[object]:
+    """The generators close inside a library's object, such as a SciPy distribution or a function's cache."""
+    found: list[object] = []
+    layer = [value]
+    for _ in range(_STREAM_DEPTH):
+        layer = [item for item in gc.get_referents(*layer)[:_MOST_ITEMS] if not issubclass(type(item), _NOT_DATA)]
+        layer = [item for item in layer if not (type(item) is dict and "__builtins__" in item)]
+        found += [item for item in layer if issubclass(type(item), _GENERATORS)]
+    # The global ones are seeded for each trial, and watched apart.
+    return [item for item in found if item is not np.random.mtrand._rand]
+
+
 @cache
 def _is_installed(path: str | None) -> bool:
     """Whether code is Python's, a library's or ours, and so not the user's own."""
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    ours = __file__.rpartition("_batching")[0]
-    return path is None or "site-packages" in path or path.startswith((*folders, ours, "<frozen"))
+    if path is None or path.startswith(("<frozen", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))):
+        return True
+    return any(map(_holds_libraries, Path(path).parents))
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    on_path = any(folder == Path(entry).absolute() for entry in sys.path)
+    return folder.name.endswith("-packages") or (on_path and any(folder.glob("*.dist-info")))
 
 
 def _is_users(kind: type) -> bool:
     if kind in (SimpleNamespace, argparse.Namespace) or kind.__module__ == "__main__":
         return True
     module = sys.modules.get(kind.__module__)
-    return module is None or not _is_installed(getattr(module, "__file__", None))
+    return module is None or not _is_installed(getattr(module, "__dict__", {}).get("__file__"))

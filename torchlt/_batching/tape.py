@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from torchlt._batching.calls import Call, Recorder, Unstackable, aten, memory_of, tensors_in
-from torchlt._random import cudnn, host_state
+from torchlt._batching.calls import Call, Recorder, Unstackable, aten, has_tag, memory_of, tensors_in
+from torchlt._random import Bookmark, cudnn, host_state
 
 # Ways out of torch that make no ATen call.
 _EXITS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_", "__set__"}
@@ -25,10 +25,12 @@ class Tape(NamedTuple):
     calls: Sequence[Call]
     outputs: Sequence[Tensor]
 
-    def replay(self, inputs: Sequence[Tensor], constants: Sequence[tuple[Tensor, Tensor]] = ()) -> list[Tensor]:
-        """The outputs for one trial with these inputs, and with a stand-in for each of ``constants``."""
-        values = {id(old): new for old, new in [*zip(self.inputs, inputs, strict=True), *constants]}
+    def replay(self, inputs: Sequence[Tensor], stand_ins: Sequence[tuple[Tensor, Tensor]] = ()) -> list[Tensor]:
+        """The outputs for one trial with these inputs. ``stand_ins`` pairs constants or draws with their new values."""
+        values = {id(old): new for old, new in [*zip(self.inputs, inputs, strict=True), *stand_ins]}
         for call in self.calls:
+            if call.is_random and not call.written and id(call.outputs[0]) in values:
+                continue
             args, kwargs = call.mapped(lambda tensor: values.get(id(tensor), tensor))
             results = tensors_in(call.op(*args, **kwargs))
             values.update(zip(map(id, call.outputs), results, strict=True))
@@ -50,14 +52,20 @@ class Tape(NamedTuple):
         return any(call.is_random for call in self.calls)
 
 
+@contextmanager
+def general_kernels() -> Iterator[None]:
+    """Fused kernels keep layouts and workspaces of their own, which cannot be batched."""
+    with cudnn(enabled=False), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Tape:
     """Call ``function``, which reads ``inputs`` and returns some tensors, and keep what it does.
 
     An input that it changes in place has its new value on the tape only if it is returned too.
     """
     try:
-        # Fused kernels keep layouts and workspaces of their own, so we ask for the general ones.
-        with cudnn(enabled=False), sdpa_kernel(SDPBackend.MATH), watching(inputs) as calls:
+        with general_kernels(), watching(inputs) as calls:
             outputs = function()
         tape = Tape(inputs, [call for call in calls if call.outputs or call.written], outputs)
         _check_memory(tape)
@@ -73,9 +81,11 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -
 @contextmanager
 def watching(inputs: Sequence[Tensor]) -> Iterator[list[Call]]:
     """List the ATen calls, and then raise `Unstackable` if Python has seen anything that differs between trials."""
-    generators = host_state()
-    with _Exits() as exits, Recorder() as recorder:
+    generators, recorder = host_state(), _UnbrokenRecorder(inputs[0].device)
+    with _Exits() as exits, recorder:
         yield recorder.calls
+    if recorder.was_set or recorder.bookmark.has_torch_moved():
+        raise Unstackable("sets torch's generator, as activation checkpointing does")
     if host_state() != generators:
         raise Unstackable("draws from NumPy or from Python's random module")
     tensors = (tensor for call in recorder.calls for tensor in call.inputs + call.outputs)
@@ -95,22 +105,21 @@ def watching(inputs: Sequence[Tensor]) -> Iterator[list[Call]]:
             raise Unstackable(f"takes a tensor's values out of torch, through {name}")
 
 
-def check_replay(tape: Tape, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
-    """Raise `Unstackable` unless the tape does on new inputs what the code does. It cannot see compiled extensions."""
-    device = inputs[0].device
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []), cudnn(enabled=False):
-        replayed = tape.replay([tensor.detach() for tensor in inputs])
-    with cudnn(enabled=False), sdpa_kernel(SDPBackend.MATH):
-        real = function()
-    if [tensor.shape for tensor in real] != [tensor.shape for tensor in replayed]:
-        raise Unstackable("does not do the same at each call")
-    pairs = [(ours, theirs.detach()) for ours, theirs in zip(replayed, real, strict=True) if not ours.equal(theirs)]
-    if not pairs:
-        return
-    rounding = max(torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps for t, _ in pairs)
-    ours, theirs = (torch.cat([t.flatten().double() for t in side]).nan_to_num() for side in zip(*pairs, strict=True))
-    if (ours - theirs).norm() > rounding**0.5 * theirs.norm():
-        raise Unstackable("does not do the same at each call, or computes outside torch")
+class _UnbrokenRecorder(Recorder):
+    """Notes whether torch's generator was set between calls, as activation checkpointing does to draw a mask again."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.bookmark = device, Bookmark(device)
+        self.was_set = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not has_tag(op, torch.Tag.nondeterministic_seeded):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        self.was_set |= self.bookmark.has_torch_moved()
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        self.bookmark = Bookmark(self.device)
+        return result
 
 
 class _Exits(TorchFunctionMode):
@@ -126,7 +135,7 @@ class _Exits(TorchFunctionMode):
         if name in _EXITS and (name != "__set__" or function.__self__ is Tensor.data):
             self.tensors.append((".data" if name == "__set__" else f"{name}()", args[0]))
         elif name in _FROM_LISTS:
-            lists = [value for value in args if isinstance(value, list | tuple)]
+            lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
             self.tensors += [(f"{name}()", tensor) for tensor in tensors_in(lists)]
         elif function is functional.one_hot and (classes := (*args, *kwargs.values(), -1)[1]) > 0:
             return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()  # torch's reads them

@@ -10,7 +10,7 @@ from torchlt._batching import PythonState
 from torchlt._ensemble import optimizers
 from torchlt._ensemble.batches import batch_rows
 from torchlt._ensemble.likeness import state_of
-from torchlt._ensemble.method import Method, reads_loss, trained_parameters
+from torchlt._ensemble.method import Method, reads_loss
 from torchlt._predictors import Feed
 from torchlt._random import Bookmark, derive_seed, reseed
 
@@ -23,7 +23,7 @@ def train_alone(
     The caller puts the Python state of ``roots`` back at each pause, and this trial's returns when it goes on.
     """
     reseed(derive_seed(0, "training", index=seed), x.device)
-    feed, trained = Feed(model), trained_parameters(model)
+    feed = Feed(model)
     optimizer = method.make_optimizer(list(model.parameters()))
     needs_closure = optimizers.needs_closure(optimizer)
     scheduler = method.new_scheduler(optimizer, method.total_steps(len(x)))
@@ -35,7 +35,7 @@ def train_alone(
         for step in range(start, stop):
             rows = next(batches)
             inputs, targets = (x, y) if rows is None else (x[rows[0]], y[rows[0]])
-            backward = partial(method.backward, feed, trained, method.augmented(inputs), targets)
+            backward = partial(method.backward, model, feed, method.augmented(inputs), targets)
             value: Any
             if needs_closure:
                 value = optimizer.step(backward)  # type: ignore[arg-type]

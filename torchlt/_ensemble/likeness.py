@@ -27,7 +27,7 @@ def _difference(first: nn.Module | None, second: nn.Module | None, met: tuple[_M
     if ours.keys() != theirs.keys() or first._modules.keys() != second._modules.keys():
         return f"the attributes of their {type(first).__name__}"
     for name, value in ours.items():
-        if name not in _CONTAINERS and value is not theirs[name] and not _are_equal(value, theirs[name]):
+        if name not in _CONTAINERS and value is not theirs[name] and not are_equal(value, theirs[name]):
             return f"{type(first).__name__}.{name}"
     if _outline(first, met[0]) != _outline(second, met[1]):
         return f"the tensors of their {type(first).__name__}"
@@ -46,14 +46,14 @@ def _outline(module: nn.Module, met: _Met) -> list[object]:
     return outline
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
     """Equality of plain attributes. What cannot be compared counts as different."""
     if type(first) is not type(second):
         return False
     if isinstance(first, dict):
-        return not (first or second) or _are_equal(list(first.items()), list(second.items()))
+        return not (first or second) or are_equal(list(first.items()), list(second.items()))
     if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(_are_equal, first, second))
+        return len(first) == len(second) and all(map(are_equal, first, second))
     if isinstance(first, Tensor):
         return not first.requires_grad and first.device == second.device and first.equal(second)
     if isinstance(first, FunctionType):  # a lambda that is made anew for each model

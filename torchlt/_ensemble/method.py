@@ -71,10 +71,10 @@ class Method:
             )
         return result.to(inputs.device)
 
-    def backward(self, feed: Feed, trained: list[nn.Parameter], inputs: Tensor, targets: Tensor) -> Tensor:
-        """Leave a batch's clipped gradients on the ``trained`` parameters, and return its objective."""
-        for parameter in trained:
-            parameter.grad = None
+    def backward(self, model: nn.Module, feed: Feed, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Leave a batch's clipped gradients on the model's parameters, and return its objective."""
+        trained = trained_parameters(model)
+        model.zero_grad()
         value = self.loss.objective(feed.predict(inputs.clone()), targets.clone())
         value.backward(inputs=trained)
         if self.clip_norm is not None:

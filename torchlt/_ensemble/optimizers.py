@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, optim
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Each entry moves by its own gradients alone. Adafactor, Muon and LBFGS couple entries, and so would couple trials.
 _ELEMENTWISE = {
@@ -26,10 +27,13 @@ _HOW = {"foreach", "fused", "capturable", "differentiable"}  # these choose a ke
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """A subclass, a hook or a replaced ``step`` could do anything, such as clipping by the norm."""
+    if type(optimizer) not in _ELEMENTWISE:
+        return False
     # A scheduler wraps the step, only to note that it was called.
     replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in _ELEMENTWISE and not replaced and not hooked
+    hooked = hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return not replaced and not hooked
 
 
 def needs_closure(optimizer: optim.Optimizer) -> bool:
@@ -56,7 +60,8 @@ def like(optimizer: optim.Optimizer, groups: Sequence[list[Tensor]]) -> optim.Op
     kind: Callable[..., optim.Optimizer] = type(optimizer)
     taken = inspect.signature(kind).parameters.keys() - _HOW
     defaults = {name: value for name, value in optimizer.defaults.items() if name in taken}
-    if kind in _FUSED:
+    # In half precision the fused kernels round otherwise, and torch's fused SGD on a CPU skips entries.
+    if kind in _FUSED and all(tensor.itemsize >= 4 for group in groups for tensor in group):
         defaults["fused"] = True
     settings = zip(group_settings(optimizer), groups, strict=True)
     return kind([{**group, "params": tensors} for group, tensors in settings], **defaults)

@@ -1,8 +1,7 @@
 """A rehearsal on throwaway models. It records a step for stacking or finds why it cannot, and measures memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,18 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchlt._batching import Draws, Mapped, PythonState, Tape, Unstackable, check_replay, record, run_batched, watching
+from torchlt._batching import Mapped, PythonState, Tape, Unstackable, check_batching, check_replay, record
+from torchlt._batching.calls import memory_of
 from torchlt._batching.rules.convolutions import patch_bytes
 from torchlt._batching.site import memory_order
-from torchlt._ensemble import optimizers
 from torchlt._ensemble.likeness import difference, state_of
 from torchlt._ensemble.method import Method, trained_parameters
-from torchlt._ensemble.schedule import Schedule, work_out
-from torchlt._predictors import Feed, copy_of
-from torchlt._random import reseed
+from torchlt._ensemble.schedule import Schedule, plain_optimizer, work_out
+from torchlt._predictors import Feed, copy_of, evaluating
+from torchlt._random import Bookmark, reseed
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OWNERS = ("the model", "the loss", "augment")
 _SHAPE_CHECKS = 8
+_REPEATS = 64
+_MOST_WRITES = 16  # a tape makes a new batch for each write
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Rehearsal:
         stateful = {id(module) for module in first.modules() if module._parameters or module._buffers}
         self._shares_parts = any(id(module) in stateful for module in second.modules())
         unlike = difference(first, second) or difference(first, self.reference)
+        memories = [memory_of(tensor) for tensor in _ready(state_of(first).values())]
+        shares_memory = len(set(memories)) < len(memories)
         self.model, self._twin = (self.own(model).to(x.device) for model in (first, second))
         self.roots: list[object] = [method.augment, method.make_scheduler]
         """The user's objects that all trials run."""
@@ -70,16 +74,26 @@ class Rehearsal:
             self._measure(inputs, y)
             if unlike is not None:
                 raise Unstackable(f"the models differ in {unlike}")
+            if shares_memory:
+                raise Unstackable("two of the model's parameters or buffers share memory")
             self.script = self._record(x, inputs, y, steps)
             self.example_bytes += patch_bytes(self.script.step) // len(x)
         except Unstackable as obstacle:
             self.obstacle = str(obstacle)
         finally:
-            for state in [shared, *self._states.values()]:
+            for state in [*self._states.values(), shared]:
                 state.restore()
         self.objective = Mapped(method.loss.objective, self.roots)
         self.python = PythonState([*self.roots, self.model], state_of(self.model).values())
         """What trials share, such as a loss that counts its calls, as each should find it."""
+
+    @torch.no_grad()
+    def is_random_in_eval(self, x: Tensor) -> bool:
+        before = Bookmark(x.device)
+        with evaluating(self.model):
+            Feed(self.model).predict(x.clone())
+        self.python.restore()
+        return before.has_torch_moved()
 
     def own(self, model: nn.Module) -> nn.Module:
         """Make a model safe to train alone."""
@@ -89,14 +103,14 @@ class Rehearsal:
 
     def _measure(self, inputs: Tensor, y: Tensor) -> None:
         saved: list[int] = []
-        weights = {tensor.untyped_storage().data_ptr() for tensor in self.model.parameters() if not is_lazy(tensor)}
+        weights = set(map(memory_of, _ready(self.model.parameters())))
 
         def note(tensor: Tensor) -> Tensor:
-            if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in weights:
+            if tensor.layout == torch.strided and memory_of(tensor) not in weights:
                 saved.append(tensor.nbytes)
             return tensor.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with torch.compiler.set_stance("force_eager"), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
             prediction = Feed(self.model).predict(inputs.clone())
         loss = self.method.loss.loss_for(prediction, y)
         self.roots.append(loss)
@@ -107,20 +121,20 @@ class Rehearsal:
         self.example_bytes = (sum(saved) + prediction.nbytes) // len(inputs)
 
     def _record(self, x: Tensor, inputs: Tensor, y: Tensor, steps: int) -> Script:
+        with _blaming("the optimiser"):
+            optimizer = plain_optimizer(self.method, self.model)
         if _has_hooks(self.model):
             raise Unstackable("the model has hooks")
-        optimizer = self.method.make_optimizer(list(self.model.parameters()))
-        if not optimizers.is_elementwise(optimizer):
-            raise Unstackable(f"the optimiser, {type(optimizer).__name__}, may tie entries together")
         self._refuse_python_state()
         augment = self._record_augment(x, inputs)
         state = state_of(self.model)
         with _blaming("the model or the loss"):
-            arguments = [inputs.clone(), y.clone(), *state.values()]
-            step = record(partial(self._step, self.model, *arguments[:2]), arguments)
-            arguments = [inputs.roll(1, 0), y.roll(1, 0), *state_of(self._twin).values()]
-            check_replay(step, partial(self._step, self._twin, *arguments[:2]), arguments)
-            given, results = _on_a_pair(step)
+            ours, theirs = _apart(len(x), x.device)
+            first = [inputs[ours], y[ours], *state.values()]
+            second = [inputs[theirs], y[theirs], *state_of(self._twin).values()]
+            step = record(partial(self._step, self.model, *first[:2]), first)
+            check_replay(step, partial(self._step, self._twin, *second[:2]), second)
+            given, results = check_batching(step, first, second)
         self._refuse_python_state()
 
         names = {id(tensor): name for name, tensor in state.items()}
@@ -128,16 +142,14 @@ class Rehearsal:
         gradients, afterwards = results[: len(with_gradients)], results[len(with_gradients) :]
         layouts = {name: memory_order(slope[0]) for name, slope in zip(with_gradients, gradients, strict=True)}
         changed = [name for name, old, new in zip(state, given[2:], afterwards, strict=True) if new is not old]
-        if any(id(each) not in names for group in optimizer.param_groups for each in group["params"]):
-            raise Unstackable("the optimiser has parameters that are not the model's")
         groups = [[names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
         with _blaming("the scheduler"):
-            schedule = work_out(self.method, optimizer, steps)
+            schedule = work_out(self.method, optimizer, steps, self._refuse_python_state)
         return Script(augment, step, layouts, changed, optimizer, groups, schedule)
 
     def _step(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> list[Tensor]:
+        self.method.backward(model, Feed(model), inputs, targets)
         trained = trained_parameters(model)
-        self.method.backward(Feed(model), trained, inputs, targets)
         return [*(each.grad for each in trained if each.grad is not None), *state_of(model).values()]
 
     def _record_augment(self, x: Tensor, inputs: Tensor) -> Tape | None:
@@ -145,12 +157,16 @@ class Rehearsal:
             return Tape([x], [], [x])
         try:
             with _blaming("augment"):
-                tape = record(lambda: [self.method.augmented(x)], [x])
-                other = x.roll(1, 0)
-                check_replay(tape, lambda: [self.method.augmented(other)], [other])
+                first, second = (x[rows] for rows in _apart(len(x), x.device))
+                tape = record(lambda: [self.method.augmented(first)], [first])
+                check_replay(tape, lambda: [self.method.augmented(second)], [second])
+                if sum(call.op._opname.endswith("_scatter") for call in tape.calls) > _MOST_WRITES:
+                    raise Unstackable("writes to its batch piece by piece")
+                if not self._repeats_itself(x):
+                    raise Unstackable("draws from a generator of its own")
                 if (stream := self._states["augment"].moved_stream()) is not None:
                     raise Unstackable(f"draws from a stream of its own, {stream}")
-                _on_a_pair(tape)
+                check_batching(tape, [first], [second])
             return tape
         except Unstackable as obstacle:
             self.obstacle = str(obstacle)
@@ -159,6 +175,16 @@ class Rehearsal:
             raise Unstackable("augment gives batches of several shapes")
         return None
 
+    def _repeats_itself(self, x: Tensor) -> bool:
+        """Whether torch's seed fixes the augmentation. A rare branch on a hidden generator takes many calls to show."""
+        start = Bookmark(x.device)
+        first = self.method.augmented(x).nan_to_num()
+        for _ in range(_REPEATS):
+            start.go_back()
+            if not self.method.augmented(x).nan_to_num().equal(first):
+                return False
+        return True
+
     def _refuse_python_state(self) -> None:
         """A recording runs the Python once, for all trials and steps."""
         for owner, state in self._states.items():
@@ -166,36 +192,10 @@ class Rehearsal:
                 raise Unstackable(f"{owner} changes its Python state as it runs, in {name}")
 
 
-_LATEST: ContextVar[dict[object, Rehearsal] | None] = ContextVar("latest rehearsal", default=None)
-
-
-@contextmanager
-def sharing_rehearsals() -> Iterator[None]:
-    """Let the blocks of one experiment share a rehearsal, which takes as long as tens of steps."""
-    token = _LATEST.set({})
-    try:
-        yield
-    finally:
-        _LATEST.reset(token)
-
-
-def rehearse(method: Method, x: Tensor, y: Tensor, steps: int) -> Rehearsal:
-    latest = _LATEST.get()
-    if latest is None:
-        return Rehearsal(method, x, y, steps)
-    kind = (id(method), steps, x.device, x.shape, x.dtype, y.shape, y.dtype)
-    if kind not in latest or latest[kind].python.change(streams=False) is not None:
-        latest.clear()
-        latest[kind] = Rehearsal(method, x, y, steps)
-    return latest[kind]
-
-
-def _on_a_pair(tape: Tape) -> tuple[list[Tensor], list[Tensor]]:
-    """Batch a tape over two trials, and return what went in and what came out."""
-    given = [torch.stack([tensor.detach()] * 2) for tensor in tape.inputs]
-    keys = torch.arange(2, device=given[0].device)
-    with torch.no_grad(), watching([*given, keys]):
-        return given, run_batched(tape, given, Draws(keys) if tape.is_random else None)
+def _apart(rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Two batches from the two halves of one, so that even their sums and extremes differ."""
+    first_half = torch.arange(rows, device=device) % max(1, rows // 2)
+    return first_half, rows - 1 - first_half
 
 
 @contextmanager
@@ -203,6 +203,8 @@ def _blaming(culprit: str) -> Iterator[None]:
     try:
         yield
     except Unstackable as obstacle:
+        if str(obstacle).startswith(_OWNERS):
+            raise
         raise Unstackable(f"{culprit} {obstacle}") from obstacle
 
 
@@ -215,6 +217,11 @@ def _check_fresh(first: nn.Module, second: nn.Module) -> None:
             "make_model must build a new module at each call, but two calls share parameters; "
             "to start every trial from one model, return copy.deepcopy(model)"
         )
+
+
+def _ready(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those that have ordinary memory."""
+    return [tensor for tensor in tensors if not is_lazy(tensor) and tensor.layout == torch.strided]
 
 
 def _has_hooks(model: nn.Module) -> bool:

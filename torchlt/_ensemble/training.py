@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from torchlt._ensemble.alone import train_alone
 from torchlt._ensemble.likeness import difference
 from torchlt._ensemble.method import Method
-from torchlt._ensemble.probe import Rehearsal, rehearse
+from torchlt._ensemble.probe import Rehearsal
+from torchlt._ensemble.sharing import keep_logs, rehearse, sharing_rehearsals
 from torchlt._ensemble.stacked import Stacked
 from torchlt._ensemble.together import train_together
 from torchlt._memory import chunk_length
@@ -34,16 +36,27 @@ def check_factory(make_model: Callable[[], nn.Module]) -> Callable[[], nn.Module
     return make_model
 
 
+class Needs(NamedTuple):
+    trial_bytes: int | None
+    """The memory for one stacked model; ``None`` if models cannot be stacked."""
+    whole_blocks: bool
+    """Whether predictions draw random numbers, which then depend on how many trials predict together."""
+
+
 class Recipe(Method):
     """A method of training, run on many trials. Trial i's weights, batches and draws depend on ``seed + i`` alone."""
 
-    def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int | None:
-        """The memory to train one stacked model on ``size`` rows like these; ``None`` if models cannot be stacked."""
+    def needs(self, x: Tensor, y: Tensor, size: int) -> Needs:
+        """What it takes to train one model on ``size`` rows like these."""
         with _training(x.device):
             x, y = (_ordinary(tensor[:_REHEARSAL_ROWS]) for tensor in (x, y))
             rehearsal = Rehearsal(self, x, y, self.total_steps(size))
-        return None if rehearsal.script is None else _stack_bytes(rehearsal, self.batch_length(size)) + _MODULE_BYTES
+            if rehearsal.script is None:
+                return Needs(None, False)
+            trial_bytes = _stack_bytes(rehearsal, self.batch_length(size)) + _MODULE_BYTES
+            return Needs(trial_bytes, rehearsal.is_random_in_eval(x))
 
+    @sharing_rehearsals()
     def fit(self, x: Tensor, y: Tensor, seed: int) -> Fits:
         """Train a fresh model on each sample of x (trials, n, ...) and y (trials, n, ...)."""
         (fits,) = self.train(x, y, seed, [self.total_steps(x.shape[1])])
@@ -99,6 +112,8 @@ class _Block:
             try:
                 if (start := next(run)) is not None:
                     self.start[trial] = start
+                if is_last:
+                    keep_logs(self.rehearsal.python)
             finally:
                 self.rehearsal.python.restore()
             if is_last:

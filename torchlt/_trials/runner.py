@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlt._inputs import Device, as_device, as_integer
 from torchlt._memory import require_memory
+from torchlt._predictors import without_autocast
 from torchlt._progress import progress_bar
 from torchlt._random import derive_seed, seeded
 from torchlt._ranks import Group, gather, rank_and_count
@@ -51,7 +52,7 @@ class Runner:
         """Yield each block with its results, size after size, in order, on every rank."""
 
         def run(block: Block) -> Columns:
-            with seeded(block.seed("block"), self.device), torch.autocast(self.device.type, enabled=False):
+            with seeded(block.seed("block"), self.device), without_autocast(self.device):
                 return run_block(block)
 
         def finish(block: Block) -> Columns:

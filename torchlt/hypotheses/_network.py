@@ -110,7 +110,7 @@ class Network(HypothesisClass):
         recipe = Recipe(
             lambda: self._make_model().double(), optimizer, _LogLoss(), self.steps, cuda_graph=self.cuda_graph
         )
-        length = block_length(recipe.trial_bytes(x[0], wanted[0].double(), points.n), points.device)
+        length = block_length(recipe.needs(x[0], wanted[0].double(), points.n).trial_bytes, points.device)
         for number, labels in enumerate(wanted.split(length)):
             inputs = x.expand(len(labels), -1, -1)
             fits = recipe.fit(inputs, labels.double(), derive_seed(seed, attempt, index=number * length))

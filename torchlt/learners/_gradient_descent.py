@@ -97,7 +97,8 @@ class GradientDescent(Learner):
         )
 
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int | None:
-        return self._recipe.trial_bytes(x, y, size)
+        trial_bytes, self.needs_whole_blocks = self._recipe.needs(x, y, size)
+        return trial_bytes
 
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
         self._scorer.check_target(y)

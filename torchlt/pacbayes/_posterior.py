@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from torchlt._inputs import TensorLike, as_positive, as_tensor, drop_column
 from torchlt._memory import chunk_length
-from torchlt._predictors import Feed, copy_of
+from torchlt._predictors import Feed, copy_of, without_autocast
 from torchlt._random import checksum
 from torchlt.pacbayes._draws import MustDraw, Normal, for_each_example, run_once
 from torchlt.risk import Certificate
@@ -96,7 +96,7 @@ class GaussianPosterior(nn.Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         feed = Feed(self.prior.eval())
-        with torch.autocast(self.widths.device.type, enabled=False), differentiable_in_eval(feed):
+        with without_autocast(self.widths.device), differentiable_in_eval(feed):
             return feed.predict(as_tensor(x, "x"), self._scores)
 
     def _scores(self, x: Tensor) -> Tensor:

@@ -84,6 +84,14 @@ def _as_recorded(site: Site, value: Tensor) -> Tensor:
     return memory.copy_(value)
 
 
+@rule(aten.slice_scatter.default, aten.select_scatter.default)
+def _scatter(site: Site, value: Tensor, part: Tensor, dim: int = 0, *args: Any, **kwargs: Any) -> Tensor:
+    view = aten.slice.Tensor if site.call.op is aten.slice_scatter.default else aten.select.int
+    result = site.each(value).clone()
+    view(result, batched_dim(dim, value), *args, **kwargs).copy_(part)
+    return result
+
+
 @rule(aten.index_put.default)
 def _index_put(site: Site, value: Tensor, indices: list[Tensor | None], new: Tensor, accumulate: bool = False) -> Any:
     """``value[mask] = number``, which vmap refuses."""

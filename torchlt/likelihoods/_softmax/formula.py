@@ -95,4 +95,4 @@ class CrossEntropy(Formula):
         if self.smoothing:
             shares = self.shares(None, weight, scores).expand(scores.shape[1:])
             slope = slope + (chances * shares.sum(0) - shares) * (factor * self.is_counted(target))[:, None]
-        return slope
+        return torch.where(self.is_counted(target)[:, None], slope, 0.0)  # an ignored row's scores may all be −inf
