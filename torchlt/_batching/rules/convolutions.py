@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchlt._batching.calls import aten
@@ -29,28 +30,39 @@ class _Window(NamedTuple):
         """Patches (trials, channels, taps..., places..., examples): what each tap meets at each place."""
         if not any(self.padding):
             return self._over(image).contiguous()
-        padded = self._padded_zeros(image, image.shape[2:-1])
-        self._inside(padded).copy_(image)
+        sizes = [size + 2 * width for size, width in zip(image.shape[2:-1], self.padding, strict=True)]
+        padded = image.new_zeros(*image.shape[:2], *sizes, image.shape[-1])
+        padded[:, :, *(slice(width, size - width) for width, size in zip(self.padding, sizes, strict=True))] = image
         return self._over(padded).contiguous()
 
-    def fold(self, patches: Tensor, places: Sequence[int]) -> Tensor:
-        """The adjoint of `spread`: add each entry to the place that it would have come from."""
-        taps = list(itertools.product(*map(range, self.kernel)))
-        if len(taps) == 1 and max(self.stride) == 1 and not any(self.padding):
-            return _at(patches, taps[0])
-        padded = self._padded_zeros(patches, places)
-        met = self._over(padded)
-        for tap in taps:  # taps overlap, so they are added one at a time
-            _at(met, tap).add_(_at(patches, tap))
-        return self._inside(padded)
+    def fold(self, patches: Tensor, places: Sequence[int], bias: Tensor | None = None) -> Tensor:
+        """The adjoint of `spread`: add each entry to the place that it would have come from, and then ``bias``."""
+        taps = itertools.product(*map(range, self.kernel))
+        pieces = [self._landing(patches, tap, places) for tap in taps]
+        pieces.sort(key=lambda piece: piece[0].shape[2:-1] != tuple(places))
+        if pieces[0][0].shape[2:-1] == tuple(places):  # starting from a tap that reaches every place saves a pass
+            start = pieces.pop(0)[0]
+        else:
+            start = patches.new_zeros(()).expand(*patches.shape[:2], *places, patches.shape[-1])
+        if bias is None and not pieces:
+            return start
+        image = start.clone(memory_format=torch.contiguous_format) if bias is None else start + bias
+        for values, where in pieces:  # taps overlap, so they are added one at a time
+            image[:, :, *where].add_(values)
+        return image
 
-    def _padded_zeros(self, like: Tensor, places: Sequence[int]) -> Tensor:
-        sizes = [size + 2 * width for size, width in zip(places, self.padding, strict=True)]
-        return like.new_zeros(*like.shape[:2], *sizes, like.shape[-1])
-
-    def _inside(self, padded: Tensor) -> Tensor:
-        places = [slice(width, size - width) for width, size in zip(self.padding, padded.shape[2:-1], strict=True)]
-        return padded[:, :, *places]
+    def _landing(self, patches: Tensor, tap: Sequence[int], places: Sequence[int]) -> tuple[Tensor, list[slice]]:
+        """One tap's entries that land inside the image, and where."""
+        for index in tap:
+            patches = patches.select(2, index)
+        kept, where = [], []
+        for axis, (_, stride, padding, dilation) in enumerate(zip(*self, strict=True)):
+            offset = tap[axis] * dilation - padding
+            first = max(0, -(offset // stride))
+            end = max(first, min(patches.shape[2 + axis], (places[axis] - 1 - offset) // stride + 1))
+            kept.append(slice(first, end))
+            where.append(slice(first * stride + offset, end * stride + offset, stride))
+        return patches[:, :, *kept], where
 
     def _over(self, padded: Tensor) -> Tensor:
         axes = len(self.kernel)
@@ -59,10 +71,9 @@ class _Window(NamedTuple):
         return padded.movedim(tuple(range(-axes, 0)), tuple(range(2, 2 + axes)))
 
 
-def _at(patches: Tensor, tap: Sequence[int]) -> Tensor:
-    for index in tap:
-        patches = patches.select(2, index)
-    return patches
+def _reversed_taps(weight: Tensor) -> Tensor:
+    """``flip(2)`` with a contiguous result."""
+    return weight.index_select(2, torch.arange(weight.shape[2] - 1, -1, -1, device=weight.device))
 
 
 class _Convolution:
@@ -91,7 +102,7 @@ class _Convolution:
     def filters(self, weight: Tensor) -> Tensor:
         """A matrix for each group of each trial."""
         if self.is_split:
-            weight = weight.movedim(3, 2).flip(2)
+            weight = _reversed_taps(weight.movedim(3, 2))
         return weight.reshape(len(weight) * self.groups, self.outputs // self.groups * self.after.kernel[0], -1)
 
     def weight(self, filters: Tensor) -> Tensor:
@@ -99,7 +110,7 @@ class _Convolution:
         if not self.is_split:
             return filters.reshape(-1, self.outputs, self.inputs, *self.before.kernel)
         shape = (-1, self.outputs, self.after.kernel[0], self.inputs, *self.before.kernel[1:])
-        return filters.reshape(shape).flip(2).movedim(2, 3)
+        return _reversed_taps(filters.reshape(shape)).movedim(2, 3)
 
     def matrices(self, patches: Tensor) -> Tensor:
         columns = math.prod(patches.shape[2 + len(self.before.kernel) :])
@@ -121,10 +132,8 @@ def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *se
     offsets = site.each(bias).reshape(site.trials * groups, -1, 1) if bias is not None and at_once else None
     parts = product(layer.filters(weight), layer.matrices(patches), offsets)
     parts = parts.view(-1, layer.outputs, *layer.after.kernel, *patches.shape[weight.ndim - 1 :])
-    output = layer.after.fold(parts, site.call.result.shape[2:])
-    if bias is not None and not at_once:
-        output = output + bias.reshape(*bias.shape, *[1] * (output.ndim - 2))
-    return output.movedim(-1, 1)
+    later = None if bias is None or at_once else bias.reshape(*bias.shape, *[1] * (x.ndim - 2))
+    return layer.after.fold(parts, site.call.result.shape[2:], later).movedim(-1, 1)
 
 
 @rule(aten.convolution_backward.default)
