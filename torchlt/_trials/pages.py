@@ -28,13 +28,13 @@ class Pages:
         self.latest: tuple[tuple[int, range], Parts] | None = None
 
     def take(self, block: Block, count: int) -> Parts:
-        """New tensors for the first ``count`` trials of a block."""
+        """The first ``count`` trials of a block."""
         if block.first < 0:  # the probe is outside the experiment
             return self.draw(count, block.size)
-        pieces = []
-        for page in self._pages(block.size, block.first, block.first + count):
-            rows = slice(max(0, block.first - page.start), block.first + count - page.start)
-            pieces.append([None if part is None else part[rows] for part in self._drawn(block, page)])
+        wanted = range(block.first, block.first + count)
+        pieces = [self._piece(block, page, wanted) for page in self._pages(block.size, wanted.start, wanted.stop)]
+        if len(pieces) == 1:
+            return pieces[0]
         return [None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
     def _pages(self, size: int, first: int, end: int) -> Iterator[range]:
@@ -47,8 +47,15 @@ class Pages:
                 yield range(start, stop)
             start = stop
 
-    def _drawn(self, block: Block, page: range) -> Parts:
+    def _piece(self, block: Block, page: range, wanted: range) -> Parts:
+        if page.start in wanted and page[-1] in wanted:
+            return self._drawn(block, page)
+        # Other blocks share this page, so it is kept, and out of a learner's reach.
         if self.latest is None or self.latest[0] != (block.size, page):
-            with seeded(derive_seed(block.experiment_seed, "sample", block.size, index=page.start), self.device):
-                self.latest = (block.size, page), self.draw(len(page), block.size)
-        return self.latest[1]
+            self.latest = (block.size, page), self._drawn(block, page)
+        rows = slice(max(0, wanted.start - page.start), wanted.stop - page.start)
+        return [None if part is None else part[rows].clone() for part in self.latest[1]]
+
+    def _drawn(self, block: Block, page: range) -> Parts:
+        with seeded(derive_seed(block.experiment_seed, "sample", block.size, index=page.start), self.device):
+            return self.draw(len(page), block.size)
