@@ -29,6 +29,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("cuda")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _names_for_doctests(doctest_namespace):
+    """A public class's examples run in its package, which lacks the imports of the module that defines it."""
+    doctest_namespace.update(torch=torch, nn=torch.nn)
+
+
 @pytest.fixture(autouse=True)
 def _replace_a_worker_whose_card_has_faulted():
     """After an illegal access or a device-side assertion, every later CUDA call in the process would fail too."""
@@ -38,6 +44,12 @@ def _replace_a_worker_whose_card_has_faulted():
             torch.cuda.synchronize()
         except RuntimeError:
             os._exit(1)  # xdist blames this test and starts another worker
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _names_for_doctests(doctest_namespace):
+    """A public class's examples run in its package, which lacks the imports of the module that defines it."""
+    doctest_namespace.update(torch=torch, nn=torch.nn)
 
 
 @pytest.fixture(autouse=True)
@@ -57,5 +69,5 @@ def fused_device(monkeypatch):
     """Where Triton kernels run: on the card, or else on the CPU in Triton's interpreter."""
     pytest.importorskip("triton")
     kind = "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr("torchlt._fusion.DEVICE_TYPES", {kind})
+    monkeypatch.setattr("torchlt._core.fusion.DEVICE_TYPES", {kind})
     return torch.device(kind)

@@ -4,7 +4,7 @@ import argparse
 import importlib
 
 from benchmarks.harness import HEADER, describe_machine, print_header
-from torchlt._inputs import as_device
+from torchlt._core.inputs import as_device
 
 NAMES = (
     "losses",

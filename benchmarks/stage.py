@@ -6,7 +6,7 @@ import sys
 import torch
 
 from benchmarks.harness import HEADER, describe_machine, print_header
-from torchlt._inputs import as_device
+from torchlt._core.inputs import as_device
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from torchlt._batching import Draws, Mapped, Program, PythonState, record, run_batched
-from torchlt._random import scrambled
+from torchlt._core.random import scrambled
 
 SHAPE = (50, 40)
 

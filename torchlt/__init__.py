@@ -2,3 +2,9 @@
 
 Import the parts that you need, as in ``from torchlt import losses, risk``.
 """
+
+import sys
+
+from torchlt._core.names import MovedModules
+
+sys.meta_path.append(MovedModules())

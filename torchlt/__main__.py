@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from torchlt import learners, losses, plot, problems, risk
-from torchlt._inputs import as_device, as_integer
+from torchlt._core.inputs import as_device, as_integer
 
 SIZES = (16, 32, 64, 128, 256, 512, 1024)
 TITLE = "A 64-32-1 network tells digits 0–4 from 5–9"

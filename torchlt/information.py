@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchlt._core.inputs import TensorLike, as_positive, as_tensor
 from torchlt._elementwise import is_eager, ops
-from torchlt._inputs import TensorLike, as_positive, as_tensor
 
 _CHUNK_PER_THREAD = 2**16
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchlt import _memory
-from torchlt._inputs import TensorLike, as_tensor, require_finite
+from torchlt._core import memory
+from torchlt._core.inputs import TensorLike, as_tensor, require_finite
 
 _MOST_MATRICES = 2**13  # for one call of cuSOLVER, which is reported to fail past about 32,000
 
@@ -160,7 +160,7 @@ def _is_one_block(matrix: Tensor) -> bool:
 
 
 def _copy(matrix: Tensor) -> Tensor:
-    return _memory.empty(matrix.shape, matrix.dtype, matrix.device).copy_(matrix)
+    return memory.empty(matrix.shape, matrix.dtype, matrix.device).copy_(matrix)
 
 
 def _read(matrix: TensorLike, name: str) -> Tensor:

@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchlt import gp
-from torchlt._inputs import Device, TensorLike, as_device, as_tensor
+from torchlt._core.inputs import Device, TensorLike, as_device, as_tensor
 from torchlt.likelihoods import Bernoulli
 
 

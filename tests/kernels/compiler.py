@@ -12,7 +12,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
-from torchlt import _fusion
+from torchlt._core import fusion
 
 T4 = 75
 H100 = 90
@@ -83,8 +83,8 @@ def compile_in_place_of_running():
 
     triton.JITFunction.run = compile_only
     triton.runtime.driver.set_active(_driver)
-    _fusion.DEVICE_TYPES = {"cpu"}
-    _fusion._can_launch = lambda: True  # the stub driver needs no C compiler
+    fusion.DEVICE_TYPES = {"cpu"}
+    fusion._can_launch = lambda: True  # the stub driver needs no C compiler
 
 
 def _describe(function, kernel, grid):

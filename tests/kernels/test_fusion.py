@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchlt import _fusion
+from torchlt._core import fusion
 
 CARD = torch.device("cuda")
 needs_compiler = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -19,23 +19,23 @@ def _as_on_a_card(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr(_fusion, "DEVICE_TYPES", {"cuda"})
-    _fusion._can_launch.cache_clear()
+    monkeypatch.setattr(fusion, "DEVICE_TYPES", {"cuda"})
+    fusion._can_launch.cache_clear()
     yield
-    _fusion._can_launch.cache_clear()
+    fusion._can_launch.cache_clear()
 
 
 def assert_one_warning_and_no_kernels(cause):
     with pytest.warns(RuntimeWarning, match=cause) as caught:
-        assert not _fusion.runs_on(CARD)
-        assert not _fusion.runs_on(CARD)
+        assert not fusion.runs_on(CARD)
+        assert not fusion.runs_on(CARD)
     assert len(caught) == 1
 
 
 @needs_compiler
 @pytest.mark.skipif(not Path(sysconfig.get_path("include"), "Python.h").exists(), reason="needs Python.h")
 def test_with_a_compiler_and_headers():
-    assert _fusion.runs_on(CARD)
+    assert fusion.runs_on(CARD)
 
 
 def test_without_a_compiler(monkeypatch, tmp_path):
@@ -57,10 +57,10 @@ def test_without_python_headers(monkeypatch, tmp_path):
 def test_a_custom_build_step_needs_no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("triton.knobs.build.impl", lambda *args: "built.so")
-    assert _fusion.runs_on(CARD)
+    assert fusion.runs_on(CARD)
 
 
 def test_the_cpu_never_asks_for_a_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with warnings.catch_warnings(action="error"):
-        assert not _fusion.runs_on(torch.device("cpu"))
+        assert not fusion.runs_on(torch.device("cpu"))

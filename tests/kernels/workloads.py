@@ -5,10 +5,11 @@ from unittest import mock
 import torch
 
 from tests.losses.cases import CASES
-from torchlt import _fusion, losses
-from torchlt.hypotheses._arrangement import general, integers
+from torchlt import losses
+from torchlt._core import fusion
+from torchlt._geometry.arrangement import general, integers
+from torchlt._geometry.points import Points
 from torchlt.hypotheses._boxes import _TightBoxes
-from torchlt.hypotheses._points import Points
 
 
 def elementwise_loss(name, shape, dtype, reduction="mean", backward=False):
@@ -22,7 +23,7 @@ def elementwise_loss(name, shape, dtype, reduction="mean", backward=False):
 def forward_loss(function, count, dtype, device="cpu"):
     """The launch that gives a mean and the prediction's gradient."""
     prediction = torch.empty(count, dtype=dtype, device=device, requires_grad=True)
-    with mock.patch.object(_fusion, "DEVICE_TYPES", {device}):
+    with mock.patch.object(fusion, "DEVICE_TYPES", {device}):
         getattr(losses, function)(prediction, prediction.detach())
 
 
@@ -60,7 +61,7 @@ def box_faces():
 
 
 def interval_scan():
-    from torchlt.risk._suprema.line_fused import extremes
+    from torchlt.risk._experiments.suprema.line_fused import extremes
 
     for size, pieces in [(5, []), (1000, [(0.2, 0.6)])]:
         points = torch.empty(2, size, dtype=torch.float64)

@@ -7,9 +7,9 @@ import torch
 from torch import nn, optim
 from torch.testing import assert_close
 
+from torchlt._core.random import derive_seed
 from torchlt._ensemble.batches import batch_rows
 from torchlt._ensemble.stacked import Stacked
-from torchlt._random import derive_seed
 from torchlt.learners import GradientDescent
 
 TRIALS, N, STEPS, SEED = 3, 14, 12, 7

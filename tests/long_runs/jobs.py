@@ -11,7 +11,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from torchlt import hypotheses, learners, losses, problems, risk
-from torchlt._random import seeded
+from torchlt._core.random import seeded
 
 with seeded(0, torch.device("cpu")):
     X, NETWORK = torch.randn(101, 2), nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchlt import hypotheses as H
 from torchlt import learners, losses, problems, risk
-from torchlt.risk._suprema.line import _running_sums_
+from torchlt.risk._experiments.suprema.line import _running_sums_
 
 UNIT = D.Uniform(0.0, 1.0)
 NOISY = problems.Concept(H.IntervalUnion([(0.2, 0.6)]), UNIT, 0.2)

@@ -13,7 +13,7 @@ from tests.long_runs import jobs
 from tests.long_runs.jobs import slow_experiment
 from tests.long_runs.test_ranks import assert_same
 from torchlt import hypotheses, learners, losses, pacbayes, problems, risk
-from torchlt._storage import Damaged
+from torchlt._core.storage import Damaged
 
 STORED = Path(__file__).parent / "stored"
 

@@ -113,7 +113,7 @@ def test_small_chunks_and_order_change_nothing(cls, oracle, device, monkeypatch)
     if not isinstance(cls, H.Sine | H.Finite):
         batch[1] = torch.randn_like(batch[1])
     expected, order = shattering.labelings(cls, batch), torch.randperm(7)
-    monkeypatch.setattr("torchlt._memory.working_bytes", lambda device: 2**14)
+    monkeypatch.setattr("torchlt._core.memory.working_bytes", lambda device: 2**14)
     chunks = list(shattering.stream_labelings(cls, batch[:, order]))
     for index in range(3):
         rows = torch.cat([chunk[index].to_bool() for chunk in chunks])

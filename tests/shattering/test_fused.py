@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from torchlt import _bits, shattering
 from torchlt import hypotheses as H
-from torchlt.hypotheses._arrangement import general
+from torchlt import shattering
+from torchlt._geometry import bits
+from torchlt._geometry.arrangement import general
 from torchlt.shattering._matrix_search import ShatteredColumns
 
 
 def on_both_paths(function, monkeypatch):
     fused = function()
-    monkeypatch.setattr("torchlt._fusion.DEVICE_TYPES", set())
+    monkeypatch.setattr("torchlt._core.fusion.DEVICE_TYPES", set())
     return fused, function()
 
 
@@ -44,7 +45,7 @@ def test_certificates(fused_device, monkeypatch):
 
 
 def test_counting_on_a_cube(fused_device):
-    cube = _bits.unpack(torch.arange(16, device=fused_device)[:, None], 4)
+    cube = bits.unpack(torch.arange(16, device=fused_device)[:, None], 4)
     assert shattering.count(H.Halfspaces(4), cube) == 1882
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.shattering.test_contract import each_class, exact, point_sets
 from torchlt import hypotheses as H
 from torchlt import shattering
-from torchlt.hypotheses._points import read_points
+from torchlt._geometry.points import read_points
 
 
 def check(cls, batch, weights, all_labelings):
@@ -52,7 +52,7 @@ def test_chunks_change_nothing(monkeypatch):
     batch, weights = SHAPES["grid"](3, 12, 2), torch.randint(-3, 4, (3, 4, 12)).double()
     classes = H.Boxes(2), H.Halfspaces(2), H.Balls(2), H.Halfspaces(2, homogeneous=True)
     listed = [[one.to_bool() for one in shattering.labelings(cls, batch)] for cls in classes]
-    monkeypatch.setattr("torchlt._memory.working_bytes", lambda device: 9000)
+    monkeypatch.setattr("torchlt._core.memory.working_bytes", lambda device: 9000)
     for cls, rows in zip(classes, listed, strict=True):
         check(cls, batch, weights, rows)
 

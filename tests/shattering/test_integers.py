@@ -6,8 +6,8 @@ import torch
 
 from torchlt import hypotheses as H
 from torchlt import shattering
-from torchlt.hypotheses._arrangement import integers
-from torchlt.hypotheses._points import Points
+from torchlt._geometry.arrangement import integers
+from torchlt._geometry.points import Points
 
 each_class = pytest.mark.parametrize("cls", [H.Halfspaces(2), H.Halfspaces(2, homogeneous=True), H.Balls(2)], ids=repr)
 

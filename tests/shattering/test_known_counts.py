@@ -90,7 +90,7 @@ def test_circles_and_lines():
 def test_the_float_and_the_integer_method_agree(cls, n, device, monkeypatch):
     points = torch.randn(n, cls.dim, dtype=torch.float64, device=device)
     certified = as_rows(labelings(cls, points))
-    monkeypatch.setattr("torchlt.hypotheses._arrangement.general.applies", lambda n, dim: False)
+    monkeypatch.setattr("torchlt._geometry.arrangement.general.applies", lambda n, dim: False)
     assert as_rows(labelings(cls, points)) == certified and count(cls, points) == len(certified)
 
 

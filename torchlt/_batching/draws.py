@@ -10,7 +10,7 @@ from torch import Tensor
 from torchlt._batching.calls import Call, Unstackable, aten
 from torchlt._batching.rules.views import with_rank
 from torchlt._batching.site import memory_order, unpermuted
-from torchlt._random import scrambled
+from torchlt._core.random import scrambled
 
 _WORD = 2**32
 _ODD = (0x21F0AAAD, 0x735A2D97)  # multipliers of a 32-bit hash with low bias, from Wellons's hash prospector

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from torchlt._batching.calls import Call, Recorder, Unstackable, aten, has_tag, memory_of, tensors_in
-from torchlt._random import Bookmark, cudnn, host_state
+from torchlt._core.random import Bookmark, cudnn, host_state
 
 # Ways out of torch that make no ATen call.
 _EXITS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_", "__set__"}

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchlt import _fusion
 from torchlt._batching import is_recording
+from torchlt._core import fusion
 from torchlt._elementwise import chunked
 from torchlt._elementwise.arguments import is_autocast, loss_dtype, loss_shape, plan_call, require_tensors
 from torchlt._elementwise.formula import Call, Formula, working_dtype
@@ -67,7 +67,7 @@ def route(device: torch.device, *description: Any) -> tuple[Call, ModuleType | N
     call = plan_call(*description)
     if call.shape.numel() == 0:
         return call, None
-    if _fusion.runs_on(device):
+    if fusion.runs_on(device):
         fusable = call.formula.can_fuse(len(call.operands))
         return call, importlib.import_module("torchlt._elementwise.fused") if fusable else None
     return call, chunked if device.type == "cpu" else None

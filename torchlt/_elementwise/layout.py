@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlt import _memory
+from torchlt._core import memory
 
 
 class Layout:
@@ -28,4 +28,4 @@ class Layout:
 
     def empty(self, dtype: torch.dtype) -> Tensor:
         """A new result, which is contiguous once arranged."""
-        return _memory.empty(self.shape, dtype, self.device, self.order)
+        return memory.empty(self.shape, dtype, self.device, self.order)

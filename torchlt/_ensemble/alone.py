@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchlt._batching import PythonState
+from torchlt._core.random import Bookmark, derive_seed, reseed
 from torchlt._ensemble import optimizers
 from torchlt._ensemble.batches import batch_rows
 from torchlt._ensemble.likeness import state_of
 from torchlt._ensemble.method import Method, reads_loss
-from torchlt._predictors import Feed
-from torchlt._random import Bookmark, derive_seed, reseed
+from torchlt._evaluation.predictors import Feed
 
 
 def train_alone(

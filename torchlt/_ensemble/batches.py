@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchlt._random import derive_seed, scrambled
-from torchlt._sorting import sort_
+from torchlt._core.random import derive_seed, scrambled
+from torchlt._core.sorting import sort_
 
 _ROWS_AT_ONCE = 2**15  # short epochs are shuffled many at a time
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from torchlt._inputs import TensorLike, as_tensor
-from torchlt._predictors import Feed, for_training
+from torchlt._core.inputs import TensorLike, as_tensor
+from torchlt._evaluation.predictors import Feed, for_training
 
 
 class Objective(Protocol):

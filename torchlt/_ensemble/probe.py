@@ -13,11 +13,11 @@ from torchlt._batching import Mapped, PythonState, Tape, Unstackable, check_batc
 from torchlt._batching.calls import memory_of
 from torchlt._batching.rules.convolutions import patch_bytes
 from torchlt._batching.site import memory_order
+from torchlt._core.random import Bookmark, reseed
 from torchlt._ensemble.likeness import difference, state_of
 from torchlt._ensemble.method import Method, trained_parameters
 from torchlt._ensemble.schedule import Schedule, plain_optimizer, work_out
-from torchlt._predictors import Feed, copy_of, evaluating
-from torchlt._random import Bookmark, reseed
+from torchlt._evaluation.predictors import Feed, copy_of, evaluating
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OWNERS = ("the model", "the loss", "augment")

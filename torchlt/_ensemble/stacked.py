@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchlt._batching import Mapped
 from torchlt._ensemble.likeness import state_of
-from torchlt._predictors import Feed, Predictors, is_scalar_linear, linear_coefficients
+from torchlt._evaluation.predictors import Feed, Predictors, is_scalar_linear, linear_coefficients
 
 
 class Stacked(Predictors):

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from torchlt._batching import Draws, Program, run_batched
 from torchlt._batching.site import unpermuted
+from torchlt._core.random import derive_seed, reseed
 from torchlt._ensemble import optimizers
 from torchlt._ensemble.batches import batch_rows, trial_keys
 from torchlt._ensemble.graph import WARM_UP, GraphedStep
 from torchlt._ensemble.method import Method
 from torchlt._ensemble.probe import Script
-from torchlt._random import derive_seed, reseed
 
 _ALIGNMENT = 16  # entries, so that each parameter starts a cache line
 

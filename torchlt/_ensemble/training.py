@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchlt._core.memory import chunk_length
+from torchlt._core.random import cudnn, derive_seed, preserved_state, reseed
 from torchlt._ensemble.alone import train_alone
 from torchlt._ensemble.likeness import difference
 from torchlt._ensemble.method import Method
@@ -15,9 +17,7 @@ from torchlt._ensemble.probe import Rehearsal
 from torchlt._ensemble.sharing import keep_logs, rehearse, sharing_rehearsals
 from torchlt._ensemble.stacked import Stacked
 from torchlt._ensemble.together import train_together
-from torchlt._memory import chunk_length
-from torchlt._predictors import Feed, Separate, copy_of, fitting
-from torchlt._random import cudnn, derive_seed, preserved_state, reseed
+from torchlt._evaluation.predictors import Feed, Separate, copy_of, fitting
 
 _REHEARSAL_ROWS = 8
 _MODULE_BYTES = 2**16  # the Python objects of a small model, which also stand for the time to build it

@@ -6,9 +6,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, as_integer, as_tensor
-from torchlt._memory import chunk_length, require_memory
-from torchlt._random import derive_seed
+from torchlt._core.inputs import TensorLike, as_integer, as_tensor
+from torchlt._core.memory import chunk_length, require_memory
+from torchlt._core.random import derive_seed
 
 # Divisors of the trial counts that people ask for, so that the last block is seldom partly wasted.
 _BLOCK_LENGTHS = (1, 2, 5, 10, 25, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)

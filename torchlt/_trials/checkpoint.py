@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchlt import _storage
+from torchlt._core import storage
 from torchlt._trials.blocks import Block, Columns
 
 DRAWS = "version of its draws"
@@ -21,26 +21,26 @@ _CHECKED_TRIALS, _CHECKED_SHARE = 50, 1 / 6
 
 
 class Checkpoint:
-    def __init__(self, folder: _storage.Location, seed: int) -> None:
+    def __init__(self, folder: storage.Location, seed: int) -> None:
         self.folder, self.seed = Path(folder), seed
 
     def _path(self, block: Block) -> Path:
         return self.folder / f"size{block.size}-length{block.trials}-block{block.number}-kept{block.kept}.npz"
 
     def save(self, block: Block, columns: Columns) -> None:
-        _storage.write(self._path(block), columns)
+        storage.write(self._path(block), columns)
 
     def load(self, block: Block) -> Columns | None:
         """A block that is absent or damaged is simply run again."""
-        with suppress(FileNotFoundError, _storage.Damaged):
-            columns: Columns = _storage.load(self._path(block))
+        with suppress(FileNotFoundError, storage.Damaged):
+            columns: Columns = storage.load(self._path(block))
             return columns
         return None
 
     def settings(self) -> dict[str, Any]:
         """What the folder says of its experiment, if that can be read."""
-        with suppress(FileNotFoundError, _storage.Damaged):
-            settings: dict[str, Any] = _storage.load(self.folder / _IDENTITY)["settings"]
+        with suppress(FileNotFoundError, storage.Damaged):
+            settings: dict[str, Any] = storage.load(self.folder / _IDENTITY)["settings"]
             return settings
         return {}
 
@@ -65,8 +65,8 @@ class Checkpoint:
         stored = self._stored()
         path = self.folder / _IDENTITY
         try:
-            identity, vacant = _storage.load(path), False
-        except (FileNotFoundError, _storage.Damaged) as error:  # any blocks are then judged by their results alone
+            identity, vacant = storage.load(path), False
+        except (FileNotFoundError, storage.Damaged) as error:  # any blocks are then judged by their results alone
             identity, vacant = None, isinstance(error, FileNotFoundError)
         if identity is not None and _is_older(identity["settings"], settings):
             raise ValueError(
@@ -83,7 +83,7 @@ class Checkpoint:
                 "probe": run(probe),
             }
             try:
-                _storage.write(path, identity, replace=not vacant)
+                storage.write(path, identity, replace=not vacant)
             except FileExistsError:  # another rank or job came first
                 return self.open(settings, lengths, probe, run)
         return stored

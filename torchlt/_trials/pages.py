@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchlt._random import derive_seed, seeded
+from torchlt._core.random import derive_seed, seeded
 from torchlt._trials.blocks import Block, block_length
 
 Parts = Sequence[Tensor | None]

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlt._inputs import Device, as_device, as_integer
-from torchlt._memory import require_memory
-from torchlt._predictors import without_autocast
-from torchlt._progress import progress_bar
-from torchlt._random import derive_seed, seeded
-from torchlt._ranks import Group, gather, rank_and_count
-from torchlt._storage import Location
+from torchlt._core.inputs import Device, as_device, as_integer
+from torchlt._core.memory import require_memory
+from torchlt._core.progress import progress_bar
+from torchlt._core.random import derive_seed, seeded
+from torchlt._core.ranks import Group, gather, rank_and_count
+from torchlt._core.storage import Location
+from torchlt._evaluation.predictors import without_autocast
 from torchlt._trials.blocks import Block, Columns, block_length
 from torchlt._trials.checkpoint import Checkpoint, reproduces
 

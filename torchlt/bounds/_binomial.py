@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike
-from torchlt.bounds._arguments import as_confidence, as_errors, as_fraction, as_risk, together
+from torchlt._core.arguments import as_confidence, as_errors, as_fraction, as_risk, together
+from torchlt._core.inputs import TensorLike
+from torchlt._core.series import log_choose, log_tail_factor, rounding_of
 from torchlt.bounds._kl import kl_inverse
-from torchlt.bounds._series import log_choose, log_tail_factor, rounding_of
 
 _DEEP = -40.0  # SciPy's inverse loses digits in far tails, where the series is short
 

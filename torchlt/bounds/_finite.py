@@ -4,8 +4,7 @@ import math
 
 from torch import Tensor
 
-from torchlt._inputs import TensorLike
-from torchlt.bounds._arguments import (
+from torchlt._core.arguments import (
     as_chance,
     as_confidence,
     as_count,
@@ -17,6 +16,7 @@ from torchlt.bounds._arguments import (
     raised,
     together,
 )
+from torchlt._core.inputs import TensorLike
 from torchlt.bounds._binomial import invert_binomial
 
 

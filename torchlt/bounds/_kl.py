@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlt._autograd import refuse_second_derivative
-from torchlt._inputs import TensorLike
-from torchlt.bounds._arguments import (
+from torchlt._core.arguments import (
     as_chance,
     as_confidence,
     as_count,
@@ -17,6 +15,8 @@ from torchlt.bounds._arguments import (
     as_sample_size,
     together,
 )
+from torchlt._core.autograd import refuse_second_derivative
+from torchlt._core.inputs import TensorLike
 
 _TINY = 1e-280
 

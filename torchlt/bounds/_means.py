@@ -5,10 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, as_integer
-from torchlt._random import derive_seed
-from torchlt._results import Complexity
-from torchlt.bounds._arguments import (
+from torchlt._core.arguments import (
     as_chance,
     as_confidence,
     as_count,
@@ -19,6 +16,9 @@ from torchlt.bounds._arguments import (
     raised,
     together,
 )
+from torchlt._core.inputs import TensorLike, as_integer
+from torchlt._core.random import derive_seed
+from torchlt._core.results import Complexity
 
 
 def hoeffding(risk: TensorLike, n: TensorLike, delta: TensorLike) -> Tensor:

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike
-from torchlt.bounds._arguments import (
+from torchlt._core.arguments import (
     as_chance,
     as_confidence,
     as_count,
@@ -17,7 +16,8 @@ from torchlt.bounds._arguments import (
     raised,
     together,
 )
-from torchlt.bounds._series import least_passing, log_choose, log_tail_factor, rounding_of, subsets_up_to
+from torchlt._core.inputs import TensorLike
+from torchlt._core.series import least_passing, log_choose, log_tail_factor, rounding_of, subsets_up_to
 
 _FORMS = ("hypergeometric", "vapnik", "vapnik_relative", "classical")
 

@@ -1,5 +1,6 @@
 """Gaussian processes on gpytorch's kernels and means: exact at every size, in float64."""
 
+from torchlt._core.names import publish
 from torchlt.gp._classification import ClassPrediction, GPClassification
 from torchlt.gp._conditioning import condition
 from torchlt.gp._drop_in import ExactMarginalLogLikelihood, predict
@@ -16,3 +17,4 @@ __all__ = [
     "condition",
     "predict",
 ]
+publish(__name__)

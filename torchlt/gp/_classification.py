@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, as_integer
-from torchlt._memory import require_memory
-from torchlt._random import derive_seed
+from torchlt._core.inputs import TensorLike, as_integer
+from torchlt._core.memory import require_memory
+from torchlt._core.random import derive_seed
 from torchlt.gp import _evidence, _laplace, _probabilities
 from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._covariance import select

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt._inputs import TensorLike, as_tensor, require_finite
+from torchlt._core.inputs import TensorLike, as_tensor, require_finite
 from torchlt.gp._evidence import factorise
 
 

@@ -6,7 +6,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, as_tensor, require_finite
+from torchlt._core.inputs import TensorLike, as_tensor, require_finite
 
 _IGNORED = 1e30
 

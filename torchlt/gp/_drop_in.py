@@ -11,8 +11,8 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, require_finite
-from torchlt._predictors import evaluating
+from torchlt._core.inputs import TensorLike, require_finite
+from torchlt._evaluation.predictors import evaluating
 from torchlt.gp import _evidence
 from torchlt.gp._conditioning import condition
 from torchlt.gp._covariance import can_be_tiled

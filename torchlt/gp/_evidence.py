@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from torchlt import _memory, linalg
-from torchlt._autograd import refuse_second_derivative
+from torchlt import linalg
+from torchlt._core import memory
+from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._covariance import Covariance
 
 
@@ -24,8 +25,8 @@ class Factor(NamedTuple):
 
 def new_matrix(batch_shape: torch.Size, n: int, like: Tensor, copies: float = 1) -> Tensor:
     size = int(copies * batch_shape.numel() * n * n * like.element_size())
-    _memory.require_memory(size, like.device, f"an exact GP on {n:,} points")
-    return _memory.empty((*batch_shape, n, n), like.dtype, like.device)
+    memory.require_memory(size, like.device, f"an exact GP on {n:,} points")
+    return memory.empty((*batch_shape, n, n), like.dtype, like.device)
 
 
 def factorise(fill_: Callable[[Tensor], object], noise: Tensor, batch_shape: torch.Size, strict: bool = True) -> Factor:
@@ -160,7 +161,7 @@ def in_chunks(
     function: Callable[[Tensor], tuple[Tensor, ...]], new: Tensor, point_bytes: int, dim: int
 ) -> tuple[Tensor, ...]:
     """Apply a function of points (..., m, d) to a few at a time, joining its results along ``dim``."""
-    length = max(256, _memory.chunk_length(point_bytes, new.device))
+    length = max(256, memory.chunk_length(point_bytes, new.device))
     parts = [to_points_only(function, part) for part in new.split(length, -2)]
     return tuple(torch.cat(results, dim) for results in zip(*parts, strict=True))
 

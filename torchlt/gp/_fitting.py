@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchlt._bits import lexicographic_order
-from torchlt._progress import progress_bar
+from torchlt._core.progress import progress_bar
+from torchlt._geometry.bits import lexicographic_order
 from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._data import Data
 from torchlt.gp._optimise import Optimum, maximise

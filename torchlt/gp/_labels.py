@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike
+from torchlt._core.inputs import TensorLike
 
 
 def encode(y: TensorLike, classes: TensorLike | None) -> tuple[Tensor, np.ndarray]:

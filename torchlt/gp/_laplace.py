@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt._autograd import refuse_second_derivative
+from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._covariance import Covariance
 from torchlt.gp._curvature import Curvature
 from torchlt.gp._evidence import new_matrix

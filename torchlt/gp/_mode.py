@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt._line_search import backtrack, falls_short
+from torchlt._optimise.line_search import backtrack, falls_short
 from torchlt.gp._curvature import Curvature, Diagonal, Softmax
 from torchlt.likelihoods import Likelihood
 

@@ -9,9 +9,9 @@ import torch
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor, nn
 
-from torchlt._inputs import TensorLike, as_integer
-from torchlt._memory import require_memory
-from torchlt._predictors import fitting
+from torchlt._core.inputs import TensorLike, as_integer
+from torchlt._core.memory import require_memory
+from torchlt._evaluation.predictors import fitting
 from torchlt.gp import _fitting
 from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._covariance import Covariance, select

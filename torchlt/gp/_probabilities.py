@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from torchlt._memory import chunk_length
+from torchlt._core.memory import chunk_length
 from torchlt.gp._evidence import posterior_root
 from torchlt.likelihoods import Bernoulli
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchlt import linalg
-from torchlt._inputs import TensorLike, as_positive, as_tensor, require_finite
-from torchlt._memory import require_memory
+from torchlt._core.inputs import TensorLike, as_positive, as_tensor, require_finite
+from torchlt._core.memory import require_memory
 from torchlt.gp import _evidence
 from torchlt.gp._coordinates import Coordinates
 from torchlt.gp._covariance import Whole, select
@@ -51,6 +51,7 @@ class GPRegression(Model[Posterior]):
 
     A float ``noise_variance`` is where `fit` starts, unless ``fit_noise=False``; a vector is known and fixed.
 
+    >>> import math
     >>> x = torch.linspace(0, 6, 30)
     >>> GPRegression(x, x.sin()).fit().predict([math.pi / 2]).mean.round(decimals=3)
     tensor([1.], dtype=torch.float64)

@@ -10,7 +10,8 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
-from torchlt import _fusion, linalg
+from torchlt import linalg
+from torchlt._core import fusion
 from torchlt.gp._covariance import Covariance, General, Whole, can_be_tiled
 
 RBF = 0
@@ -123,7 +124,7 @@ class Stationary(Covariance):
         return result
 
     def _between(self, first: Tensor, second: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
-        if _fusion.runs_on(first.device) and first.shape[-1] <= 64 and second.numel():
+        if fusion.runs_on(first.device) and first.shape[-1] <= 64 and second.numel():
             from torchlt.gp._stationary_fused import profile_between
 
             return profile_between(first, second, self.order, with_slope)
@@ -139,7 +140,7 @@ class Stationary(Covariance):
 
     def _pulls(self, first: Tensor, second: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Σⱼ wᵢⱼ (bⱼ − aᵢ) for each a, and Σᵢ wᵢⱼ (aᵢ − bⱼ) for each b."""
-        if _fusion.runs_on(first.device) and weights.numel() * first.shape[-1] <= _MOST_DIFFERENCES:
+        if fusion.runs_on(first.device) and weights.numel() * first.shape[-1] <= _MOST_DIFFERENCES:
             pulls = (second[..., None, :, :] - first[..., None, :]).mul_(weights[..., None])
             return pulls.sum(-2), -pulls.sum(-3)
         if self.expands:

@@ -1,5 +1,7 @@
 """Hypothesis classes: families of sets, and the sets themselves. Ask questions of them with `shattering`."""
 
+from torchlt._core.names import publish
+from torchlt._geometry.points import Points
 from torchlt.hypotheses._balls import Ball, Balls
 from torchlt.hypotheses._base import Bound, Hypothesis, HypothesisClass
 from torchlt.hypotheses._boxes import Box, Boxes
@@ -29,6 +31,7 @@ __all__ = [
     "IntervalUnion",
     "Intervals",
     "Network",
+    "Points",
     "Polygon",
     "Row",
     "SetUnion",
@@ -39,3 +42,4 @@ __all__ = [
     "TrainedNetwork",
     "Union",
 ]
+publish(__name__)

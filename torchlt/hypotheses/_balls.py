@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchlt._inputs import as_integer
+from torchlt._core.inputs import as_integer
+from torchlt._geometry.points import Points, Real, as_real, as_reals, fractions, nearest_float
+from torchlt._geometry.scans import line, pencils
 from torchlt.hypotheses._base import Bound, Hypothesis
 from torchlt.hypotheses._linear import LinearClass, is_nonnegative
-from torchlt.hypotheses._points import Points, Real, as_real, as_reals, fractions, nearest_float
-from torchlt.hypotheses._scans import line, pencils
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike, as_tensor
-from torchlt._predictors import Predictors, Separate
-from torchlt.bounds._series import subsets_up_to
-from torchlt.hypotheses._chunks import Chunk, collect
-from torchlt.hypotheses._points import Points, read_points
-from torchlt.hypotheses._scans.weights import heaviest_listed, require_feasible
+from torchlt._core.inputs import TensorLike, as_tensor
+from torchlt._core.series import subsets_up_to
+from torchlt._evaluation.predictors import Predictors, Separate
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk, collect
+from torchlt._geometry.points import Points, read_points
+from torchlt._geometry.scans.weights import heaviest_listed, require_feasible
 
 
 class Hypothesis(ABC):
@@ -112,7 +112,7 @@ class HypothesisClass:
                     f"{type(self).__name__}.labelings must give at least one row of {points.n} zeros and ones, "
                     f"got shape {tuple(rows.shape)} with the values {rows.unique()[:5].tolist()}"
                 )
-            yield Chunk.of_block(torch.tensor([index], device=points.device), _bits.pack(rows)[None]).distinct()
+            yield Chunk.of_block(torch.tensor([index], device=points.device), bits.pack(rows)[None]).distinct()
 
     def collected(self, points: Points) -> Chunk:
         return collect(self.chunks(points), len(points), points.n, points.device)
@@ -138,7 +138,7 @@ class HypothesisClass:
 
     def holds(self, points: Points, labels: Tensor) -> bool:
         """Whether one point set has this labeling."""
-        wanted = _bits.pack(labels)
+        wanted = bits.pack(labels)
         return any((chunk.words == wanted).all(1).any() for chunk in self.chunks(points))
 
     def missing(self, points: Points) -> Tensor:
@@ -149,9 +149,9 @@ class HypothesisClass:
         codes = words[~words[:, 1:].any(1), 0]
         seen = torch.zeros(len(words) + 1, dtype=torch.bool, device=points.device)
         seen[codes[(codes >= 0) & (codes < len(seen))]] = True
-        absent = words.new_zeros(_bits.word_count(points.n))
+        absent = words.new_zeros(bits.word_count(points.n))
         absent[0] = seen.byte().argmin()
-        return _bits.unpack(absent, points.n)
+        return bits.unpack(absent, points.n)
 
     def heaviest(self, points: Points, weights: Tensor) -> Tensor:
         """For whole-numbered float64 ``weights`` (sets, weightings, n), the labelings that hold the most weight."""

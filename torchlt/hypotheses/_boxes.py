@@ -9,19 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlt import _bits, _fusion
-from torchlt._inputs import as_integer
-from torchlt._memory import chunk_length, require_memory
-from torchlt._predictors import Predictors
+from torchlt._core import fusion
+from torchlt._core.inputs import as_integer
+from torchlt._core.memory import chunk_length, require_memory
+from torchlt._evaluation.predictors import Predictors
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk
+from torchlt._geometry.points import Points, Real, as_reals
+from torchlt._geometry.scans.line import heaviest_intervals
+from torchlt._geometry.scans.rectangles import heaviest_rectangles
+from torchlt._geometry.tree import Tree
 from torchlt.hypotheses._base import Bound, Hypothesis, HypothesisClass
-from torchlt.hypotheses._chunks import Chunk
 from torchlt.hypotheses._counted import from_here_up, level_sets
 from torchlt.hypotheses._line import widened
-from torchlt.hypotheses._points import Points, Real, as_reals
-from torchlt.hypotheses._scans.line import heaviest_intervals
-from torchlt.hypotheses._scans.rectangles import heaviest_rectangles
 from torchlt.hypotheses._tight import BoxUnions, Corners
-from torchlt.hypotheses._tree import Tree
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Boxes(HypothesisClass):
         return math.factorial(n) ** (self.dim - 1), batches(orders(self.dim - 1))
 
     def chunks(self, points: Points) -> Iterator[Chunk]:
-        set_bytes = 64 * self.dim * points.n * _bits.word_count(points.n)
+        set_bytes = 64 * self.dim * points.n * bits.word_count(points.n)
         require_memory(set_bytes, points.device, f"labeling {points.n:,} points")
         for batch in torch.arange(len(points), device=points.device).split(chunk_length(set_bytes, points.device)):
             for leaves in _TightBoxes(points[batch]).leaves():
@@ -140,7 +141,7 @@ class _TightBoxes(Tree[_Nodes]):
         self.on_face = level_sets(points.ranks().permute(2, 0, 1))
         self.inside = torch.stack([from_here_up(self.on_face), self.on_face.cumsum(-2)], 1).flatten(0, 1)
         # Each set has a second root, for the empty labeling.
-        full = _bits.everything(self.n, points.device)
+        full = bits.everything(self.n, points.device)
         members = torch.stack([full, 0 * full]).repeat(len(points), 1)
         owners = torch.arange(len(members), device=points.device) // 2
         self.roots = _Nodes(owners, members, members[:, None][:, :0])
@@ -150,16 +151,16 @@ class _TightBoxes(Tree[_Nodes]):
 
     def branches(self, nodes: _Nodes, level: int) -> tuple[Tensor, Tensor]:
         on_face, inside = self.on_face[level // 2], self.inside[level]
-        if _fusion.runs_on(inside.device) and self.n <= 64:
+        if fusion.runs_on(inside.device) and self.n <= 64:
             from torchlt.hypotheses._boxes_fused import allowed_faces
 
             allowed = allowed_faces(*nodes, on_face, inside)
         else:
-            allowed = _bits.is_nonempty(on_face.index_select(0, nodes.owners).bitwise_and_(nodes.members[:, None]))
+            allowed = bits.is_nonempty(on_face.index_select(0, nodes.owners).bitwise_and_(nodes.members[:, None]))
             inside = inside.index_select(0, nodes.owners)
             for face in nodes.faces.unbind(1):
-                allowed &= _bits.is_nonempty(inside & face[:, None])
-        allowed[:, 0] |= ~_bits.is_nonempty(nodes.members)
+                allowed &= bits.is_nonempty(inside & face[:, None])
+        allowed[:, 0] |= ~bits.is_nonempty(nodes.members)
         parents, choices = allowed.nonzero().T.contiguous()
         return parents, choices
 

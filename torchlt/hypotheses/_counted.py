@@ -6,18 +6,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._memory import chunk_length, require_memory
-from torchlt.bounds._series import subsets_up_to
+from torchlt._core.memory import chunk_length, require_memory
+from torchlt._core.series import subsets_up_to
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk
+from torchlt._geometry.points import Points
+from torchlt._geometry.subsets import as_counts, xor_subsets
 from torchlt.hypotheses._base import HypothesisClass
-from torchlt.hypotheses._chunks import Chunk
-from torchlt.hypotheses._points import Points
-from torchlt.hypotheses._subsets import as_counts, xor_subsets
 
 
 def level_sets(ranks: Tensor) -> Tensor:
     """For ranks (..., n), the points at each rank, packed: (..., n, words)."""
-    single = _bits.singletons(ranks.shape[-1], ranks.device).expand(*ranks.shape, -1)
+    single = bits.singletons(ranks.shape[-1], ranks.device).expand(*ranks.shape, -1)
     return torch.zeros_like(single).scatter_add_(-2, ranks[..., None].expand_as(single), single)
 
 
@@ -39,7 +39,7 @@ class SubsetClass(HypothesisClass, ABC):
         return int(min(n, self.vc_bound().value))
 
     def chunks(self, points: Points) -> Iterator[Chunk]:
-        set_bytes = 32 * points.n * _bits.word_count(points.n)
+        set_bytes = 32 * points.n * bits.word_count(points.n)
         require_memory(set_bytes, points.device, f"labeling {points.n:,} points")
         for batch in torch.arange(len(points), device=points.device).split(chunk_length(set_bytes, points.device)):
             identities = points[batch].identities()

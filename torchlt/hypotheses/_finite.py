@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike, as_labels
-from torchlt._memory import chunk_length
-from torchlt._predictors import Predictors
+from torchlt._core.inputs import TensorLike, as_labels
+from torchlt._core.memory import chunk_length
+from torchlt._evaluation.predictors import Predictors
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk
+from torchlt._geometry.points import Points, read_points
+from torchlt._geometry.subsets import combinations
 from torchlt.hypotheses._base import Bound, Hypothesis, HypothesisClass
-from torchlt.hypotheses._chunks import Chunk
-from torchlt.hypotheses._points import Points, read_points
-from torchlt.hypotheses._subsets import combinations
 
 
 def _columns(points: Points, count: int) -> Tensor:
@@ -46,7 +46,7 @@ class Finite(HypothesisClass):
             raise ValueError(
                 f"matrix must have a row for each of one or more hypotheses, got shape {tuple(self.matrix.shape)}"
             )
-        self.distinct = self.matrix[_bits.distinct_rows(_bits.pack(self.matrix))]
+        self.distinct = self.matrix[bits.distinct_rows(bits.pack(self.matrix))]
         self.columns = self.matrix.shape[1]
 
     def __repr__(self) -> str:
@@ -77,7 +77,7 @@ class Finite(HypothesisClass):
         columns, rows = _columns(points, self.columns), self.distinct.to(points.device)
         length = chunk_length(len(rows) * (2 * points.n + 128), points.device)
         for batch in torch.arange(len(points), device=points.device).split(length):
-            yield Chunk.of_block(batch, _bits.pack(rows.T[columns[batch]].mT)).distinct()
+            yield Chunk.of_block(batch, bits.pack(rows.T[columns[batch]].mT)).distinct()
 
     def realize(self, points: Points, labels: Tensor) -> Row | None:
         matrix = self.matrix.to(points.device)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlt._inputs import as_integer
+from torchlt._core.inputs import as_integer
+from torchlt._geometry.points import Points, Real, as_reals
+from torchlt._geometry.scans.weights import merged
 from torchlt.hypotheses._base import Bound, Hypothesis
 from torchlt.hypotheses._counted import SubsetClass
-from torchlt.hypotheses._points import Points, Real, as_reals
-from torchlt.hypotheses._scans.weights import merged
 
 
 @dataclass(frozen=True)

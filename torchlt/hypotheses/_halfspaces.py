@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import as_integer
-from torchlt.hypotheses._arrangement.integers import Integers
-from torchlt.hypotheses._arrangement.patterns import list_boundary_patterns
+from torchlt._core.inputs import as_integer
+from torchlt._geometry import bits
+from torchlt._geometry.arrangement.integers import Integers
+from torchlt._geometry.arrangement.patterns import list_boundary_patterns
+from torchlt._geometry.chunks import Chunk, deduplicate
+from torchlt._geometry.points import Points, Real, as_real, as_reals, fractions, nearest_float
+from torchlt._geometry.scans import line, pencils
 from torchlt.hypotheses._base import Bound, Hypothesis
-from torchlt.hypotheses._chunks import Chunk, deduplicate
 from torchlt.hypotheses._linear import LinearClass, is_nonnegative
-from torchlt.hypotheses._points import Points, Real, as_real, as_reals, fractions, nearest_float
-from torchlt.hypotheses._scans import line, pencils
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Halfspaces(LinearClass):
             return super().exact_chunks(vectors)
         # With no bias to shift, opposite points on the boundary cannot both be moved inside.
         sets, rank, n = vectors.shape
-        everything = _bits.everything(n, vectors.device).repeat(sets, int(rank < self.dim), 1)
+        everything = bits.everything(n, vectors.device).repeat(sets, int(rank < self.dim), 1)
         orthogonal = Chunk.of_block(torch.arange(sets, device=vectors.device), everything)
         return iter(
             [deduplicate(itertools.chain(super().exact_chunks(vectors), list_boundary_patterns(vectors), [orthogonal]))]

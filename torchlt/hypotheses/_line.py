@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlt._inputs import as_integer
-from torchlt._predictors import Predictors
-from torchlt._sorting import argsort
+from torchlt._core.inputs import as_integer
+from torchlt._core.sorting import argsort
+from torchlt._evaluation.predictors import Predictors
+from torchlt._geometry.points import Points, Real, as_real, as_reals, nearest_float
+from torchlt._geometry.scans.line import heaviest_intervals
 from torchlt.hypotheses._base import Bound, Hypothesis
 from torchlt.hypotheses._counted import SubsetClass, from_here_up
-from torchlt.hypotheses._points import Points, Real, as_real, as_reals, nearest_float
-from torchlt.hypotheses._scans.line import heaviest_intervals
 from torchlt.hypotheses._tight import BoxUnions, Corners
 
 

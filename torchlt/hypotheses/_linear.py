@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike
-from torchlt._memory import chunk_length
-from torchlt._sorting import argsort
-from torchlt.bounds._series import subsets_up_to
-from torchlt.hypotheses._arrangement import general, integers, simplex
-from torchlt.hypotheses._arrangement.counting import count_patterns
-from torchlt.hypotheses._arrangement.integers import Integers
-from torchlt.hypotheses._arrangement.patterns import Bases, list_patterns
+from torchlt._core.inputs import TensorLike
+from torchlt._core.memory import chunk_length
+from torchlt._core.series import subsets_up_to
+from torchlt._core.sorting import argsort
+from torchlt._geometry import bits
+from torchlt._geometry.arrangement import general, integers, simplex
+from torchlt._geometry.arrangement.counting import count_patterns
+from torchlt._geometry.arrangement.integers import Integers
+from torchlt._geometry.arrangement.patterns import Bases, list_patterns
+from torchlt._geometry.chunks import Chunk
+from torchlt._geometry.points import Points, Real, nearest_float
+from torchlt._geometry.scans.line import may_cut
+from torchlt._geometry.subsets import as_counts, xor_subsets
 from torchlt.hypotheses._base import Hypothesis, HypothesisClass
-from torchlt.hypotheses._chunks import Chunk
-from torchlt.hypotheses._points import Points, Real, nearest_float
-from torchlt.hypotheses._scans.line import may_cut
-from torchlt.hypotheses._subsets import as_counts, xor_subsets
 
 
 class LinearClass(HypothesisClass, ABC):
@@ -78,7 +78,7 @@ class LinearClass(HypothesisClass, ABC):
         matrix_bytes = 256 * points.n * self.width
         host_length = chunk_length(matrix_bytes, torch.device("cpu"))
         # A class that removes repeats holds all the labelings of a batch.
-        labeling_bytes = 128 * _bits.word_count(points.n) * self._generic_count(points.n)
+        labeling_bytes = 128 * bits.word_count(points.n) * self._generic_count(points.n)
         for batch in sets.split(max(host_length, chunk_length(matrix_bytes + labeling_bytes, points.device))):
             if points.unrounded is None:
                 matrices, is_small = self._small_vectors(points.values[batch])
@@ -135,7 +135,7 @@ class LinearClass(HypothesisClass, ABC):
                 sets = sets[settled]
                 sides = None if sides is None else sides[settled]
             if len(sets) and sides is None:
-                yield from xor_subsets(sets, _bits.singletons(n, points.device).expand(len(sets), -1, -1), n)
+                yield from xor_subsets(sets, bits.singletons(n, points.device).expand(len(sets), -1, -1), n)
             elif len(sets) and sides is not None:
                 yield Chunk.of_block(sets, general.patterns(sides, n + self.anchored, self.width, self.anchored))
         for sets, vectors in self._by_rank(points, torch.cat(others)) if others else ():

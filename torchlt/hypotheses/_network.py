@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlt import _bits
+from torchlt._core.inputs import as_integer, as_positive, drop_column
+from torchlt._core.random import derive_seed
 from torchlt._ensemble import Recipe
 from torchlt._ensemble.training import check_factory
-from torchlt._inputs import as_integer, as_positive, drop_column
-from torchlt._predictors import Feed, evaluating
-from torchlt._random import derive_seed
+from torchlt._evaluation.predictors import Feed, evaluating
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk
+from torchlt._geometry.points import Points
 from torchlt._trials import block_length
 from torchlt.hypotheses._base import Hypothesis, HypothesisClass, NoExactMethod
-from torchlt.hypotheses._chunks import Chunk
-from torchlt.hypotheses._points import Points
 from torchlt.likelihoods import Bernoulli
 
 MOST_POINTS = 16
@@ -84,7 +84,7 @@ class Network(HypothesisClass):
                     f"search trains a network for each of 2**n labelings and takes up to {MOST_POINTS} points, "
                     f"got {points.n}; pass the labelings to try as labels="
                 )
-            wanted = _bits.unpack(torch.arange(1 << points.n, device=points.device)[:, None], points.n)
+            wanted = bits.unpack(torch.arange(1 << points.n, device=points.device)[:, None], points.n)
         for attempt in range(self.attempts):
             if len(wanted) == 0:
                 return

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike, as_integer
-from torchlt._memory import chunk_length, require_memory
-from torchlt.hypotheses._arrangement import integers
+from torchlt._core.inputs import TensorLike, as_integer
+from torchlt._core.memory import chunk_length, require_memory
+from torchlt._geometry import bits
+from torchlt._geometry.arrangement import integers
+from torchlt._geometry.chunks import Chunk, deduplicate, pairs
+from torchlt._geometry.points import Points
+from torchlt._geometry.tree import Tree
 from torchlt.hypotheses._base import Bound, Hypothesis, HypothesisClass
-from torchlt.hypotheses._chunks import Chunk, deduplicate, pairs
 from torchlt.hypotheses._counted import level_sets
 from torchlt.hypotheses._halfspaces import Halfspace, Halfspaces
 from torchlt.hypotheses._linear import moment_curve
-from torchlt.hypotheses._points import Points
-from torchlt.hypotheses._tree import Tree
 
 _HALFPLANES = Halfspaces(2)
 
@@ -113,7 +113,7 @@ class ConvexPolygons(HypothesisClass):
         return cuts
 
     def _fewest_cuts(self, points: Points, labels: Tensor) -> list[Halfspace] | None:
-        rows = _bits.unpack(_HALFPLANES.collected(points).words, points.n)
+        rows = bits.unpack(_HALFPLANES.collected(points).words, points.n)
         outside = {frozenset(row.nonzero()[:, 0].tolist()) for row in ~rows[rows[:, labels].all(1)]}
         caps = [cap for cap in outside if not any(cap < other for other in outside)]
         covers: dict[frozenset[int], list[frozenset[int]]] = {frozenset((~labels).nonzero()[:, 0].tolist()): []}
@@ -182,7 +182,7 @@ class _ConvexSubsets(Tree[_Nodes]):
                 )
                 slope, side = (values.gather(1, sample[group])[..., None] for values in (slopes[:, 0], sides))
                 turns[group, a] = ((slopes - slope).sign() * sides[:, None] * side).char()
-        self.left, self.right = _bits.pack(turns >= 0), _bits.pack(turns <= 0)
+        self.left, self.right = bits.pack(turns >= 0), bits.pack(turns <= 0)
         owners = torch.arange(sets, device=device)
         self.roots = _Nodes(owners, torch.zeros_like(self.copies[:, 0]), torch.zeros_like(owners))
 
@@ -197,13 +197,13 @@ class _ConvexSubsets(Tree[_Nodes]):
         )
         # A flat triangle comes out as its whole line, of which only the stretch from the first member counts.
         passed = (self.upto[owners, level - 1] ^ self.upto[owners, first]) & ~members
-        is_member = _bits.is_nonempty(self.copies[owners, :level] & members[:, None])
-        blocked = (_bits.is_nonempty((left | right) & passed[:, None]) & is_member).any(1)
-        joins = ~blocked & _bits.is_nonempty(self.copies[owners, level])
+        is_member = bits.is_nonempty(self.copies[owners, :level] & members[:, None])
+        blocked = (bits.is_nonempty((left | right) & passed[:, None]) & is_member).any(1)
+        joins = ~blocked & bits.is_nonempty(self.copies[owners, level])
         parents, choices = torch.stack([torch.ones_like(joins), joins], 1).nonzero().T
         return parents, choices
 
     def descend(self, nodes: _Nodes, level: int, parents: Tensor, choices: Tensor) -> _Nodes:
         owners, members, first = (part[parents] for part in nodes)
-        first = torch.where(_bits.is_nonempty(members), first, level)
+        first = torch.where(bits.is_nonempty(members), first, level)
         return _Nodes(owners, members | self.copies[owners, level] * choices[:, None], first)

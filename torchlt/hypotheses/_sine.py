@@ -9,12 +9,12 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike
+from torchlt._core.inputs import TensorLike
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk, deduplicate, spans
+from torchlt._geometry.points import Points, Real, as_real, nearest_float
+from torchlt._geometry.subsets import as_counts, xor_subsets
 from torchlt.hypotheses._base import Bound, Hypothesis, HypothesisClass, NoExactMethod
-from torchlt.hypotheses._chunks import Chunk, deduplicate, spans
-from torchlt.hypotheses._points import Points, Real, as_real, nearest_float
-from torchlt.hypotheses._subsets import as_counts, xor_subsets
 
 _MOST_CROSSINGS = 2**22
 _SEARCH_DRAWS = 2**16
@@ -53,7 +53,7 @@ class Sine(HypothesisClass):
         for index, xs in enumerate(points.fractions()[..., 0].tolist()):
             owner = torch.tensor([index], device=points.device)
             if _is_lacunary(xs):
-                yield from xor_subsets(owner, _bits.singletons(points.n, points.device)[None], points.n)
+                yield from xor_subsets(owner, bits.singletons(points.n, points.device)[None], points.n)
             else:
                 yield deduplicate(Chunk.of_block(owner, words[None]) for words, *_ in _sweep(xs, points.device))
 
@@ -76,7 +76,7 @@ class Sine(HypothesisClass):
         a = _nested_choice(xs, labels.tolist())
         if a is None:
             for words, above, below, unit in _sweep(xs, points.device):
-                if len(match := (words == _bits.pack(labels)).all(1).nonzero()):
+                if len(match := (words == bits.pack(labels)).all(1).nonzero()):
                     a = Fraction(int(above[match[0, 0]]), int(below[match[0, 0]])) / unit
                     break
         if a is None:
@@ -89,8 +89,8 @@ class Sine(HypothesisClass):
         powers = torch.empty(_SEARCH_DRAWS, dtype=x.dtype, device=x.device).uniform_(-2, 40)
         signs = torch.randint(2, powers.shape, device=x.device) * 2 - 1
         a = torch.cat([x.new_zeros(1), signs * powers.exp2() / x.abs().max().clamp(min=1e-290)])
-        words = torch.cat([_bits.pack(part[:, None] * x % 2 < 1) for part in a[1:].split(2**10)])
-        yield from map(SineSet, [0.0, *a[1:][_bits.distinct_rows(words)].tolist()])
+        words = torch.cat([bits.pack(part[:, None] * x % 2 < 1) for part in a[1:].split(2**10)])
+        yield from map(SineSet, [0.0, *a[1:][bits.distinct_rows(words)].tolist()])
         for labels in [] if wanted is None else wanted.tolist():
             if (exact := _nested_choice(points.fractions()[0, :, 0].tolist(), labels)) is not None:
                 yield SineSet(exact)
@@ -139,7 +139,7 @@ def _sweep(xs: list[Fraction], device: torch.device) -> Iterator[tuple[Tensor, T
         size = periods[which]
         phases = crossing[:, None] * multiples % (2 * size[:, None])
         inside = (phases > 0) & (phases < size[:, None])
-        yield _bits.pack(inside), crossing, size, unit
+        yield bits.pack(inside), crossing, size, unit
         entering = ((phases == 0) & (multiples > 0)) | ((phases == size[:, None]) & (multiples < 0))
         # The next crossing is at least 1 / (size · largest) away.
-        yield _bits.pack(inside | entering), 2 * sizes[-1] * crossing + 1, 2 * sizes[-1] * size, unit
+        yield bits.pack(inside | entering), 2 * sizes[-1] * crossing + 1, 2 * sizes[-1] * size, unit

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchlt._predictors import Predictors
+from torchlt._evaluation.predictors import Predictors
 from torchlt.hypotheses._base import Hypothesis
 
 Corners = list[list[float]]

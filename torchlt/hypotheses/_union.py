@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike
+from torchlt._core.inputs import TensorLike
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk, deduplicate, pairs
+from torchlt._geometry.points import Points
 from torchlt.hypotheses._base import Bound, Hypothesis, HypothesisClass
-from torchlt.hypotheses._chunks import Chunk, deduplicate, pairs
 from torchlt.hypotheses._finite import Finite
-from torchlt.hypotheses._points import Points
 
 
 @dataclass(frozen=True)
@@ -109,14 +109,14 @@ class Union(HypothesisClass):
             shares = (labels, torch.zeros_like(labels))
             if whole := self._joined(points, *(shares if self._shatterer is self.a else shares[::-1])):
                 return whole
-        wanted = _bits.pack(labels)
+        wanted = bits.pack(labels)
         within = [
             words[~(words & ~wanted).any(1)] for words in (part.collected(points).words for part in (self.a, self.b))
         ]
         index = torch.zeros(1, dtype=torch.int64, device=points.device)
         for _, a, b in pairs(*(Chunk.of_block(index, words[None]) for words in within)):
             if len(match := ((a | b) == wanted).all(1).nonzero()):
-                return self._joined(points, *(_bits.unpack(words[match[0, 0]], points.n) for words in (a, b)))
+                return self._joined(points, *(bits.unpack(words[match[0, 0]], points.n) for words in (a, b)))
         return None
 
     def _joined(self, points: Points, in_a: Tensor, in_b: Tensor) -> Hypothesis | None:

@@ -1,6 +1,7 @@
 """Learners: from a batch of samples to a batch of predictors."""
 
-from torchlt._predictors import Predictors
+from torchlt._core.names import publish
+from torchlt._evaluation.predictors import Predictors
 from torchlt.learners._base import Learner
 from torchlt.learners._erm import ERM
 from torchlt.learners._function import Function
@@ -21,3 +22,4 @@ __all__ = [
     "Predictors",
     "Sklearn",
 ]
+publish(__name__)

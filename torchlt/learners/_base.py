@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, as_integer, as_tensor, require_finite
-from torchlt._predictors import Predictors
-from torchlt._random import derive_seed, seeded
+from torchlt._core.inputs import TensorLike, as_integer, as_tensor, require_finite
+from torchlt._core.random import derive_seed, seeded
+from torchlt._evaluation.predictors import Predictors
 
 
 class Learner(ABC):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchlt._memory import chunk_length
+from torchlt._core.memory import chunk_length
 from torchlt.learners._base import Learner
 from torchlt.learners._least_squares import LeastSquares, refined_solution
 from torchlt.learners._linear import LinearPredictors, design_matrix

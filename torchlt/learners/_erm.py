@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchlt._bits import lexicographic_order
-from torchlt._inputs import as_labels
-from torchlt._memory import working_bytes
-from torchlt._predictors import Predictors
+from torchlt._core.inputs import as_labels
+from torchlt._core.memory import working_bytes
+from torchlt._evaluation.predictors import Predictors
+from torchlt._geometry.bits import lexicographic_order
 from torchlt.hypotheses import HypothesisClass
 from torchlt.learners._base import Learner
-from torchlt.shattering._questions import check_exact_class, read
+from torchlt.shattering.internal import check_exact_class, read
 
 
 class ERM(Learner):

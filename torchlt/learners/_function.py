@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchlt._predictors import Model, Predictors, Separate, fitting
+from torchlt._evaluation.predictors import Model, Predictors, Separate, fitting
 from torchlt.learners._base import Learner
 
 

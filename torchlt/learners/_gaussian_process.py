@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from torchlt._inputs import as_integer, as_labels
-from torchlt._predictors import Predictors
+from torchlt._core.inputs import as_integer, as_labels
+from torchlt._evaluation.predictors import Predictors
 from torchlt.learners._base import Learner
 from torchlt.likelihoods import Bernoulli, Categorical
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchlt._core.inputs import TensorLike, as_integer, as_positive
 from torchlt._ensemble import Recipe
 from torchlt._ensemble.stacked import Stacked
 from torchlt._ensemble.training import check_factory
-from torchlt._inputs import TensorLike, as_integer, as_positive
-from torchlt._predictors import Predictors
+from torchlt._evaluation.predictors import Predictors
+from torchlt._evaluation.scorer import Loss, Scorer
 from torchlt.learners._base import Learner
-from torchlt.losses._scorer import Loss, Scorer
 
 
 class GradientDescent(Learner):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchlt._inputs import as_positive
-from torchlt._predictors import Predictors
+from torchlt._core.inputs import as_positive
+from torchlt._evaluation.predictors import Predictors
 from torchlt.learners._base import Learner
 from torchlt.learners._linear import Features, LinearPredictors, centre, check_features, design_matrix
 from torchlt.learners._svd import svd

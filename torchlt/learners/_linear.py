@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike
-from torchlt._predictors import Feed, Predictors, evaluating
+from torchlt._core.inputs import TensorLike
+from torchlt._evaluation.predictors import Feed, Predictors, evaluating
 
 Features: TypeAlias = Callable[[Tensor], TensorLike] | None
 _CHECKED_ROWS = 4

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchlt._inputs import as_integer, as_positive
-from torchlt._line_search import backtrack
-from torchlt._predictors import Predictors
+from torchlt._core.inputs import as_integer, as_positive
+from torchlt._evaluation.predictors import Predictors
+from torchlt._optimise.line_search import backtrack
 from torchlt.learners._base import Learner
 from torchlt.learners._linear import Features, LinearPredictors, centre, check_features, design_matrix
 from torchlt.likelihoods import Categorical, Likelihood
-from torchlt.likelihoods._location import LocationScale
-from torchlt.losses._nll import check_likelihood
+from torchlt.likelihoods.internal import LocationScale
+from torchlt.losses.internal import check_likelihood
 
 _FAR = 1e7
 

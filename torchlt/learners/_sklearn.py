@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torchlt import likelihoods, losses
-from torchlt._inputs import as_integer, as_tensor
-from torchlt._memory import working_bytes
-from torchlt._predictors import Predictors
-from torchlt._random import derive_seed, preserved_state, reseed
+from torchlt._core.inputs import as_integer, as_tensor
+from torchlt._core.memory import working_bytes
+from torchlt._core.random import derive_seed, preserved_state, reseed
+from torchlt._evaluation.predictors import Predictors
 from torchlt.learners._base import Learner
 
 _METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")

@@ -1,5 +1,6 @@
 """Likelihoods p(y | f): the source of the losses, and of the noise in synthetic problems."""
 
+from torchlt._core.names import publish
 from torchlt.likelihoods._base import Likelihood
 from torchlt.likelihoods._bernoulli import Bernoulli
 from torchlt.likelihoods._categorical import Categorical
@@ -8,3 +9,4 @@ from torchlt.likelihoods._poisson import Poisson
 from torchlt.likelihoods._wrapped import FromDistribution
 
 __all__ = ["Bernoulli", "Categorical", "FromDistribution", "Gaussian", "Laplace", "Likelihood", "Poisson", "StudentT"]
+publish(__name__)

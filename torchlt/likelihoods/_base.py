@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
+from torchlt._core.inputs import as_integer
 from torchlt._elementwise import Formula, apply, can_check, loss_shape, reduce, working_dtype
-from torchlt._inputs import as_integer
 
 
 class Likelihood(torch.nn.Module, ABC):

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from torchlt._core.inputs import as_positive
 from torchlt._elementwise import Formula, Value, apply, loss_shape, ops, working_dtype
-from torchlt._inputs import as_positive
 from torchlt.likelihoods._base import ElementwiseLikelihood
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

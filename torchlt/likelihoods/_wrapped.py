@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchlt._core.random import seeded
 from torchlt._elementwise import loss_shape
-from torchlt._random import seeded
 from torchlt.likelihoods._base import Likelihood
 
 

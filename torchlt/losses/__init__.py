@@ -1,5 +1,6 @@
 """Losses derived from likelihoods. Those named as in torch take torch's arguments."""
 
+from torchlt._core.names import publish
 from torchlt.losses._binary import BCELoss, BCEWithLogitsLoss, binary_cross_entropy, binary_cross_entropy_with_logits
 from torchlt.losses._counts import PoissonNLLLoss, poisson_nll_loss
 from torchlt.losses._decision import KLLoss, LargeDeviationLoss, LpLoss
@@ -29,3 +30,4 @@ __all__ = [
     "mse_loss",
     "poisson_nll_loss",
 ]
+publish(__name__)

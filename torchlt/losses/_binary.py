@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchlt._elementwise import Domain, Formula, apply
-from torchlt.likelihoods._bernoulli import FROM_LOGITS, LABELS, probability_nll
+from torchlt.likelihoods.internal import FROM_LOGITS, LABELS, probability_nll
 from torchlt.losses._torch_arguments import chosen_reduction, require_same_shape
 
 # NaN passes, so that a diverged model shows in the loss as it does with every other one.

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlt._elementwise import Domain, Formula, Value, apply, ops
-from torchlt.likelihoods._location import LOG_ROOT_TWO_PI
-from torchlt.likelihoods._poisson import COUNTS, unnormalised_nll
+from torchlt.likelihoods.internal import COUNTS, LOG_ROOT_TWO_PI, unnormalised_nll
 from torchlt.losses._torch_arguments import chosen_reduction
 
 _RATES = Domain(0, math.inf, "with log_input=False, input must hold rates", "they cannot be negative", allows_nan=True)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchlt._core.inputs import as_positive
 from torchlt._elementwise import check_reduction, loss_dtype, loss_shape, reduce, working_dtype
-from torchlt._inputs import as_positive
 from torchlt.likelihoods import Likelihood
 from torchlt.losses._nll import check_likelihood
 

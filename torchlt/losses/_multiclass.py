@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchlt.likelihoods import _softmax
+from torchlt.likelihoods.internal import softmax_cross_entropy
 from torchlt.losses._torch_arguments import chosen_reduction
 
 
@@ -23,13 +23,13 @@ def cross_entropy(
     tensor(2.0612e-09)
     """
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return _softmax.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+    return softmax_cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """`cross_entropy` as a module, in place of ``torch.nn.CrossEntropyLoss``."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _softmax.cross_entropy(
+        return softmax_cross_entropy(
             input, target, self.weight, self.ignore_index, self.reduction, self.label_smoothing
         )

@@ -18,7 +18,7 @@ from torchlt._elementwise import (
     ops,
     working_dtype,
 )
-from torchlt.likelihoods._location import LOG_ROOT_TWO_PI, absolute_error, squared_error
+from torchlt.likelihoods.internal import LOG_ROOT_TWO_PI, absolute_error, squared_error
 from torchlt.losses._torch_arguments import chosen_reduction
 
 

@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 
 from torchlt import bounds
+from torchlt._core.inputs import as_integer, drop_column
+from torchlt._core.progress import progress_bar
+from torchlt._core.random import derive_seed, seeded
+from torchlt._data.batches import Data, require_examples
+from torchlt._data.loaders import Reader
+from torchlt._data.transfer import sent
 from torchlt._elementwise import can_check
-from torchlt._inputs import as_integer, drop_column
-from torchlt._predictors import evaluating
-from torchlt._progress import progress_bar
-from torchlt._random import derive_seed, seeded
+from torchlt._evaluation.late_checks import LateChecks
+from torchlt._evaluation.predictors import evaluating
+from torchlt._evaluation.scorer import Scorer
 from torchlt.losses import ZeroOneLoss
-from torchlt.losses._late_checks import LateChecks
-from torchlt.losses._scorer import Scorer
 from torchlt.pacbayes._posterior import GaussianPosterior, row_marks
 from torchlt.pacbayes._unchecked_bound import unchecked_pac_bayes
 from torchlt.risk import Certificate
-from torchlt.risk._batches import Data, require_examples
-from torchlt.risk._certificate import shares
-from torchlt.risk._certify import read_delta
-from torchlt.risk._loaders import Reader
-from torchlt.risk._transfer import sent
+from torchlt.risk.internal import read_delta, shares
 
 DRAWS_SHARE = 0.25
 """Of δ, for estimating the empirical risk from draws of the weights."""

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlt import risk
-from torchlt._ensemble.training import check_factory
-from torchlt._inputs import (
+from torchlt._core.inputs import (
     Device,
     TensorLike,
     as_device,
@@ -19,16 +18,17 @@ from torchlt._inputs import (
     drop_column,
     require_finite,
 )
-from torchlt._predictors import Feed, evaluating, fitting
-from torchlt._random import checksum, derive_seed, preserved_state, seeded
+from torchlt._core.random import checksum, derive_seed, preserved_state, seeded
+from torchlt._data.batches import Data, require_examples
+from torchlt._data.loaders import Reader, keeps_row_order, unwrapped
+from torchlt._ensemble.training import check_factory
+from torchlt._evaluation.predictors import Feed, evaluating, fitting
 from torchlt.losses import ZeroOneLoss
 from torchlt.pacbayes import _training
 from torchlt.pacbayes._bound import certify, class_scores
 from torchlt.pacbayes._posterior import GaussianPosterior, own_copy, row_marks
-from torchlt.problems._finite import content_order
-from torchlt.risk._batches import Data, require_examples
-from torchlt.risk._certify import read_delta
-from torchlt.risk._loaders import Reader, keeps_row_order, unwrapped
+from torchlt.problems.internal import content_order
+from torchlt.risk.internal import read_delta
 
 _DRAWS, _MOST_PASSES = 150_000, 50
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchlt._inputs import TensorLike, as_positive, as_tensor, drop_column
-from torchlt._memory import chunk_length
-from torchlt._predictors import Feed, copy_of, without_autocast
-from torchlt._random import checksum
+from torchlt._core.inputs import TensorLike, as_positive, as_tensor, drop_column
+from torchlt._core.memory import chunk_length
+from torchlt._core.random import checksum
+from torchlt._evaluation.predictors import Feed, copy_of, without_autocast
+from torchlt._evaluation.recurrent import differentiable_in_eval
 from torchlt.pacbayes._draws import MustDraw, Normal, for_each_example, run_once
 from torchlt.risk import Certificate
-from torchlt.risk._recurrent import differentiable_in_eval
 
 _GRID_STEP, _GRID_REACH = 0.1, 64  # a learnt width is exp(0.1·j) times its start, for |j| ≤ 64
 _VERSION = 1

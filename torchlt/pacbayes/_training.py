@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from torchlt import bounds
-from torchlt._predictors import Feed, for_training
-from torchlt._progress import progress_bar
-from torchlt._random import seeded
+from torchlt._core.progress import progress_bar
+from torchlt._core.random import seeded
+from torchlt._evaluation.predictors import Feed, for_training
+from torchlt._evaluation.recurrent import differentiable_in_eval
 from torchlt.pacbayes._bound import class_scores, count_errors, objective
 from torchlt.pacbayes._posterior import GaussianPosterior
-from torchlt.risk._recurrent import differentiable_in_eval
 
 _LEAST_STEPS = 300
 _TRIAL_ROWS = 10_000

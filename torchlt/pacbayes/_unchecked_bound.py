@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlt.bounds._arguments import as_confidence, as_count
-from torchlt.bounds._kl import _Inverse
+from torchlt._core.arguments import as_confidence, as_count
+from torchlt.bounds.internal import _Inverse
 
 _NEWTON_STEPS = 6
 _FARTHEST = 40.0  # past this t, the bound rounds to 1

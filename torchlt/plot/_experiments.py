@@ -3,7 +3,7 @@
 import torch
 from matplotlib.axes import Axes
 
-from torchlt.bounds._arguments import as_confidence
+from torchlt._core.arguments import as_confidence
 from torchlt.plot._axes import BLUE, GREY, ORANGE, PALETTE, prepare, require_result, size_axis
 from torchlt.risk import BiasVariance, EstimatorRisk, UniformGap
 

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchlt import shattering
-from torchlt._inputs import Device, TensorLike, as_integer
-from torchlt.bounds._series import subsets_up_to
+from torchlt._core.inputs import Device, TensorLike, as_integer
+from torchlt._core.series import subsets_up_to
+from torchlt._geometry.points import Points, nearest_float
 from torchlt.hypotheses import FiniteSet, Hypothesis, HypothesisClass, Row, SetUnion
-from torchlt.hypotheses._points import Points, nearest_float
 from torchlt.plot._axes import BLUE, GREY, ORANGE, prepare
-from torchlt.shattering._questions import read_one
+from torchlt.shattering.internal import read_one
 
 _MOST_POINTS = 6
 

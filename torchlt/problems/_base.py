@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlt._memory import chunk_length
-from torchlt._predictors import Predictors
-from torchlt._results import Estimate, RunningMean
-from torchlt.losses._scorer import Scorer
+from torchlt._core.memory import chunk_length
+from torchlt._core.results import Estimate, RunningMean
+from torchlt._evaluation.predictors import Predictors
+from torchlt._evaluation.scorer import Scorer
 
 _MOST_ROWS = 2**14  # for one call of a model whose memory is unknown
 

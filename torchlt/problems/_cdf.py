@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MixtureSameFamily
 
+from torchlt._geometry.points import nearest_float
 from torchlt.hypotheses import Box, IntervalUnion, Threshold
-from torchlt.hypotheses._points import nearest_float
 from torchlt.problems._distributions import in_float64
 
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchlt._inputs import TensorLike, as_labels, as_positive
-from torchlt._predictors import Predictors, Separate, evaluating
-from torchlt._random import coin_flips, seeded
+from torchlt._core.inputs import TensorLike, as_labels, as_positive
+from torchlt._core.random import coin_flips, seeded
+from torchlt._evaluation.predictors import Predictors, Separate, evaluating
+from torchlt._evaluation.scorer import Scorer
 from torchlt.hypotheses import Hypothesis
-from torchlt.hypotheses._tight import BoxUnions
+from torchlt.hypotheses.internal import BoxUnions
 from torchlt.losses import ZeroOneLoss
-from torchlt.losses._scorer import Scorer
 from torchlt.problems._base import Problem, Risks, Sample, Truth
 from torchlt.problems._cdf import ProductCdf, corners, volume
 from torchlt.problems._distributions import as_inputs
@@ -24,9 +24,9 @@ class Concept(Problem):
     ``hypothesis`` maps points (..., n, dim) to booleans (..., n). If it is a threshold, a union of intervals or a box,
     and the inputs have independent coordinates with a cdf, the error rate of other such sets is exact.
 
-    >>> from torchlt import hypotheses, risk
+    >>> from torchlt import hypotheses, losses, risk
     >>> problem = Concept(hypotheses.Threshold(0.5), torch.distributions.Uniform(0.0, 1.0), flip=0.1)
-    >>> risk.true_risk(hypotheses.Threshold(0.75), problem, ZeroOneLoss())
+    >>> risk.true_risk(hypotheses.Threshold(0.75), problem, losses.ZeroOneLoss())
     Estimate(0.3 ± 0, n=0)
     """
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchlt._random import seeded
+from torchlt._core.random import seeded
 
 
 def in_float64(distribution: Distribution) -> Distribution:

@@ -5,11 +5,11 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from torchlt._inputs import TensorLike, as_examples, drop_column, require_finite
-from torchlt._memory import chunk_length
-from torchlt._predictors import Predictors
-from torchlt._results import Estimate, RunningMean
-from torchlt.losses._scorer import Scorer
+from torchlt._core.inputs import TensorLike, as_examples, drop_column, require_finite
+from torchlt._core.memory import chunk_length
+from torchlt._core.results import Estimate, RunningMean
+from torchlt._evaluation.predictors import Predictors
+from torchlt._evaluation.scorer import Scorer
 from torchlt.problems._base import Problem, Risks, Sample, losses_in_chunks
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchlt import losses
-from torchlt._inputs import TensorLike, as_positive, as_tensor, drop_column, require_finite
-from torchlt._predictors import Feed, Predictors, evaluating
+from torchlt._core.inputs import TensorLike, as_positive, as_tensor, drop_column, require_finite
+from torchlt._evaluation.predictors import Feed, Predictors, evaluating
+from torchlt._evaluation.scorer import Scorer
 from torchlt.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
-from torchlt.losses._nll import check_likelihood
-from torchlt.losses._scorer import Scorer
+from torchlt.losses.internal import check_likelihood
 from torchlt.problems._base import Problem, Risks, Sample, Truth
 from torchlt.problems._distributions import as_inputs
 
@@ -22,6 +22,7 @@ class Synthetic(Problem):
 
     Draws are made on the device of the distribution's parameters.
 
+    >>> from torchlt.likelihoods import Gaussian
     >>> wave = Synthetic(torch.distributions.Uniform(0.0, 6.0), torch.sin, Gaussian(0.1))
     >>> [tuple(part.shape) for part in wave.draw(3, 20, torch.device("cpu"))[:2]]
     [(3, 20, 1), (3, 20)]

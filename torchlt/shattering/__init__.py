@@ -1,6 +1,7 @@
 """Exact questions about any hypothesis class: its labelings of point sets, its growth and its VC dimension."""
 
-from torchlt.hypotheses._base import NoExactMethod
+from torchlt._core.names import publish
+from torchlt.hypotheses.internal import NoExactMethod
 from torchlt.shattering._dimension import Bounds, growth_function, shattered_set, vc_dimension
 from torchlt.shattering._labelings import Found, Labelings
 from torchlt.shattering._questions import (
@@ -29,3 +30,4 @@ __all__ = [
     "stream_labelings",
     "vc_dimension",
 ]
+publish(__name__)

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import Device, TensorLike, as_device, as_integer, as_positive
-from torchlt._progress import progress_bar
-from torchlt._random import derive_seed, seeded
+from torchlt._core.inputs import Device, TensorLike, as_device, as_integer, as_positive
+from torchlt._core.progress import progress_bar
+from torchlt._core.random import derive_seed, seeded
+from torchlt._geometry import bits
+from torchlt._geometry.points import Points
 from torchlt.hypotheses import Bound, Finite, HypothesisClass, Network
-from torchlt.hypotheses._base import NoExactMethod
-from torchlt.hypotheses._network import MOST_POINTS
-from torchlt.hypotheses._points import Points
+from torchlt.hypotheses.internal import MOST_POINTS, NoExactMethod
 from torchlt.shattering._matrix_search import ShatteredColumns
 from torchlt.shattering._questions import check_class, counts_of, read, verified
 
@@ -261,7 +260,7 @@ def _shattered(run: _Search, n: int) -> Bounds:
 
     matrix = run.cls.distinct.to(run.device)
     # A column and its copy or complement are never both in a shattered set.
-    useful = _bits.distinct_rows(_bits.pack((matrix ^ matrix[:1]).T)).sort().values
+    useful = bits.distinct_rows(bits.pack((matrix ^ matrix[:1]).T)).sort().values
     with progress_bar(None, "set", run.progress) as bar:
         for level, nodes in ShatteredColumns(matrix[:, useful], n).walk():
             if level == n and run.cls.is_shattered(found := run.read(useful[nodes.chosen[0]])):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._memory import require_memory
+from torchlt._core.memory import require_memory
+from torchlt._geometry import bits
 from torchlt.hypotheses import Hypothesis
 
 
@@ -43,7 +43,7 @@ class Labelings:
                 f"to_bool is for one point set; pick one of this batch of {tuple(self.counts.shape)} with [b]"
             )
         require_memory(3 * len(self.words) * self.n, self.words.device, "these labelings as booleans")
-        return _bits.unpack(self.words, self.n)
+        return bits.unpack(self.words, self.n)
 
     def __repr__(self) -> str:
         batch = f" in a batch of shape {tuple(self.counts.shape)}" if self.counts.ndim else ""

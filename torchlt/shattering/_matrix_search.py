@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlt import _bits, _fusion
-from torchlt.hypotheses._tree import Tree
+from torchlt._core import fusion
+from torchlt._geometry import bits
+from torchlt._geometry.tree import Tree
 
 
 class Nodes(NamedTuple):
@@ -27,8 +28,8 @@ class ShatteredColumns(Tree[Nodes]):
 
     def __init__(self, matrix: Tensor, size: int) -> None:
         self.depth, self.index = size, torch.arange(matrix.shape[1], device=matrix.device)
-        self.columns, self.rows = _bits.pack(matrix.T), _bits.everything(len(matrix), matrix.device)
-        self.fused = _fusion.runs_on(matrix.device) and len(self.rows) <= 64
+        self.columns, self.rows = bits.pack(matrix.T), bits.everything(len(matrix), matrix.device)
+        self.fused = fusion.runs_on(matrix.device) and len(self.rows) <= 64
         self.roots = self._nodes(self.index.new_zeros(1, 0), torch.ones_like(matrix[:1]))
 
     def node_bytes(self, level: int) -> int:
@@ -58,12 +59,12 @@ class ShatteredColumns(Tree[Nodes]):
         for column in chosen.T:
             inside = cells & self.columns[column][:, None]
             cells = torch.cat([inside, cells ^ inside], 1)
-        sizes = _bits.size(cells)
+        sizes = bits.size(cells)
         sizes, order = sizes.topk(sizes.shape[1], largest=False)
         node, column = candidates.nonzero().T
         for place in range(sizes.shape[1]):  # small cells first, since they reject the most
             cell = cells[torch.arange(len(cells), device=cells.device), order[:, place]]
-            inside = _bits.size(cell.index_select(0, node).bitwise_and_(self.columns.index_select(0, column)))
+            inside = bits.size(cell.index_select(0, node).bitwise_and_(self.columns.index_select(0, column)))
             kept = (torch.minimum(inside, sizes[:, place][node] - inside) >= 1 << left - 1).nonzero()[:, 0]
             node, column = node[kept], column[kept]
             if len(node) == 0:

@@ -5,16 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchlt import _bits
-from torchlt._inputs import TensorLike, as_integer, as_labels, drop_column
-from torchlt._memory import require_memory, working_bytes
-from torchlt._random import derive_seed, seeded
+from torchlt._core.inputs import TensorLike, as_integer, as_labels, drop_column
+from torchlt._core.memory import require_memory, working_bytes
+from torchlt._core.random import derive_seed, seeded
+from torchlt._geometry import bits
+from torchlt._geometry.chunks import Chunk, collect
+from torchlt._geometry.points import Points, read_points
+from torchlt._geometry.subsets import as_counts
 from torchlt.hypotheses import Hypothesis, HypothesisClass, Network
-from torchlt.hypotheses._base import NoExactMethod, split_conflict
-from torchlt.hypotheses._chunks import Chunk, collect
-from torchlt.hypotheses._counted import SubsetClass
-from torchlt.hypotheses._points import Points, read_points
-from torchlt.hypotheses._subsets import as_counts
+from torchlt.hypotheses.internal import NoExactMethod, SubsetClass, split_conflict
 from torchlt.shattering._labelings import Found, Labelings
 
 MOST_STEPS = 2**40
@@ -54,7 +53,7 @@ def _chunks(cls: HypothesisClass, sets: Points) -> Iterator[Chunk]:
     if sets.n and len(sets):
         return cls.chunks(sets)
     index = torch.arange(len(sets), device=sets.device)
-    return iter([Chunk.of_block(index, index.new_zeros(len(sets), 1, _bits.word_count(sets.n)))])
+    return iter([Chunk.of_block(index, index.new_zeros(len(sets), 1, bits.word_count(sets.n)))])
 
 
 def _typical_count(cls: HypothesisClass, sets: Points, harmless: float) -> float:
@@ -105,7 +104,7 @@ def labelings(cls: HypothesisClass, points: TensorLike) -> Labelings:
     [[0, 0], [1, 0], [1, 1]]
     """
     sets, batch_shape = read(cls, points)
-    each = 16 * _bits.word_count(sets.n) * max(1, len(sets))  # held twice while the chunks are joined
+    each = 16 * bits.word_count(sets.n) * max(1, len(sets))  # held twice while the chunks are joined
     estimate = _typical_count(cls, sets, max(2**30, working_bytes(sets.device)) / each)
     require_memory(
         int(estimate) * each,
@@ -170,7 +169,7 @@ def search(cls: HypothesisClass, points: TensorLike, *, labels: TensorLike | Non
     with seeded(derive_seed(seed, "search"), one.device):
         found = dict(verified(cls, one, wanted, seed))
     rows = torch.tensor(list(found), dtype=torch.bool, device=one.device).view(len(found), one.n)
-    return Found(_bits.pack(rows), torch.tensor(len(found), device=one.device), one.n, tuple(found.values()))
+    return Found(bits.pack(rows), torch.tensor(len(found), device=one.device), one.n, tuple(found.values()))
 
 
 def verified(
@@ -187,7 +186,7 @@ def verified(
 
 def _candidates(cls: HypothesisClass, one: Points, wanted: Tensor | None, seed: int) -> Iterator[Hypothesis]:
     try:
-        rows = _bits.unpack(collect(_chunks(cls, one), 1, one.n, one.device).words, one.n) if wanted is None else wanted
+        rows = bits.unpack(collect(_chunks(cls, one), 1, one.n, one.device).words, one.n) if wanted is None else wanted
         if type(cls).search is HypothesisClass.search or wanted is None:
             return (hypothesis for row in rows if (hypothesis := cls.realize(one, row)) is not None)
     except NoExactMethod:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlt import _memory
+from torchlt._core import memory
 from torchlt._elementwise import Call, working_dtype
 
 CORRECTS_GUESS = False
@@ -82,7 +82,7 @@ def _run_any(call: Call, operands: Sequence[Tensor], upstream: Tensor | None) ->
             formula, scores.to(dtype), target, weight, masses, counted, scale if call.slopes else None, None
         )
     else:
-        gradient = _memory.empty(scores.shape, scores.dtype, scores.device) if call.slopes else None
+        gradient = memory.empty(scores.shape, scores.dtype, scores.device) if call.slopes else None
         direct = gradient is not None and gradient.dtype == dtype
         buffer, parts = None if direct else scores.new_empty(step, *scores.shape[1:], dtype=dtype), []
         for first in range(0, len(scores), step):

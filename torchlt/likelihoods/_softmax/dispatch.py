@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlt import _fusion
+from torchlt._core import fusion
 from torchlt._elementwise import Call, Operand, check_reduction, in_plain_torch, is_eager, loss_dtype, one_pass
 from torchlt._elementwise.arguments import require_tensors
 from torchlt.likelihoods._softmax import chunked
@@ -52,7 +52,7 @@ def route(device: torch.device, *settings: Any) -> tuple[Call, Any]:
     call = _plan(*settings)
     if call.shape.numel() == 0 or call.slopes not in ((), (0,)):
         return call, None
-    if _fusion.runs_on(device):
+    if fusion.runs_on(device):
         return call, importlib.import_module("torchlt.likelihoods._softmax.fused")
     return call, chunked if device.type == "cpu" else None
 

@@ -1,0 +1,1 @@
+"""What every part needs: inputs, seeds, memory, files, ranks and progress."""

@@ -1,0 +1,133 @@
+"""Estimates, their running sums, and tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchlt._core.storage import Storable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate(Storable):
+    """A mean of ``n`` terms with its standard error, which is 0 for an exact value and NaN for a single term.
+
+    ``conditional`` marks an error that holds the data set fixed, so that it says nothing about new data.
+    """
+
+    value: Tensor
+    stderr: Tensor
+    n: int
+    conditional: bool = False
+
+    @staticmethod
+    def of_mean(terms: Tensor) -> "Estimate":
+        """From independent terms along the last dimension."""
+        n, mean = terms.shape[-1], terms.mean(-1)
+        return Estimate(mean, ((terms - mean[..., None]).square().sum(-1) / (n * (n - 1))).sqrt(), n)
+
+    def formatted(self) -> list[str]:
+        """Each entry as "value ± standard error"."""
+        return list(map(format_estimate, self.value.reshape(-1).tolist(), self.stderr.reshape(-1).tolist()))
+
+    def __float__(self) -> float:
+        return self.value.item()
+
+    def __repr__(self) -> str:
+        text = ", ".join(self.formatted())
+        return f"{type(self).__name__}({f'[{text}]' if self.value.ndim else text}, {self._note()})"
+
+    def _note(self) -> str:
+        return f"n={self.n}{', conditional on the data set' if self.conditional else ''}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Complexity(Estimate):
+    """An empirical Rademacher complexity on ``points`` points, from ``n`` sign vectors; ``n`` is 0 if it is exact."""
+
+    points: int
+    lower_only: bool = False
+    """Whether each maximum came from a search that may have fallen short."""
+
+    def _note(self) -> str:
+        method = f"{'a lower estimate ' if self.lower_only else ''}from {self.n} draws" if self.n else "exact"
+        return f"{method}, on {self.points} points"
+
+
+class RunningMean:
+    """The ratio Σ values / Σ masses over the last dimension of a stream, and its standard error.
+
+    Without masses it is the plain mean. Sums are float64, and are taken about the first chunk's mean
+    so that a large offset does not cancel the variance away.
+    """
+
+    def __init__(self) -> None:
+        self.n = 0
+        self._pivot: Tensor | None = None
+        self._sums = torch.zeros((), device="cpu")
+        self._waiting: list[tuple[Tensor, Tensor | None]] = []
+        self._waiting_count = 0
+
+    def add(self, values: Tensor, masses: Tensor | None = None) -> None:
+        self._waiting.append((values.detach().to(torch.float64, copy=True), masses))  # a loader may reuse its buffer
+        self.n += values.shape[-1]
+        self._waiting_count += max(values.numel(), 64)
+        if self._waiting_count >= 2**15:  # small chunks are summed together, since each sum is a dozen calls
+            self._absorb()
+
+    @property
+    def mass(self) -> Tensor:
+        return self._absorb()[1]
+
+    def include(self, other: "RunningMean") -> None:
+        """Take in another stream's sums, moved to this one's pivot."""
+        if other.n:
+            total, mass, excess, squares, cross, mass_squares = other._absorb()
+            self._absorb()
+            assert other._pivot is not None
+            self._pivot = other._pivot if self._pivot is None else self._pivot
+            shift = other._pivot - self._pivot
+            moved = (
+                excess + shift * mass,
+                squares + shift * (2 * cross + shift * mass_squares),
+                cross + shift * mass_squares,
+            )
+            self._sums, self.n = self._sums + torch.stack([total, mass, *moved, mass_squares]), self.n + other.n
+
+    def to(self, device: torch.device) -> "RunningMean":
+        """Move the sums so far."""
+        self._sums, self._pivot = self._absorb().to(device), None if self._pivot is None else self._pivot.to(device)
+        return self
+
+    def estimate(self) -> Estimate:
+        total, mass, excess, excess_squares, cross, mass_squares = self._absorb()
+        shift = excess / mass
+        squares = (excess_squares - 2 * shift * cross + shift**2 * mass_squares).clamp(min=0)
+        unbiased = self.n / (self.n - 1) if self.n > 1 else torch.nan
+        return Estimate(total / mass, (squares * unbiased).sqrt() / mass, self.n)
+
+    def _absorb(self) -> Tensor:
+        if self._waiting:
+            values = torch.cat([values for values, _ in self._waiting], -1)
+            given = [masses for _, masses in self._waiting if masses is not None]
+            masses = torch.cat(given, -1).detach().double() if given else torch.ones_like(values)
+            total, mass = values.sum(-1), masses.sum(-1)
+            if self._pivot is None:
+                self._pivot = (total / mass).nan_to_num(0.0, 0.0, 0.0)
+            excess = torch.addcmul(values, masses, self._pivot[..., None], value=-1)
+            products = (torch.linalg.vecdot(a, b) for a, b in ((excess, excess), (excess, masses), (masses, masses)))
+            self._sums = self._sums + torch.stack([total, mass, excess.sum(-1), *products])
+            self._waiting, self._waiting_count = [], 0
+        return self._sums
+
+
+def format_estimate(value: float, stderr: float) -> str:
+    return f"{value:.4g} ± {stderr:.2g}"
+
+
+def format_table(columns: Mapping[str, Sequence[object]]) -> str:
+    """Lay columns out right-aligned under their names."""
+    cells = [[name, *map(str, values)] for name, values in columns.items()]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    return "\n".join("  ".join(row) for row in zip(*padded, strict=True))

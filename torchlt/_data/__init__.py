@@ -1,0 +1,1 @@
+"""Users' data as batches: structures, tables, loaders, shards, groups and row hashes."""

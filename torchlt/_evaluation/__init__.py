@@ -1,0 +1,1 @@
+"""Calling a model on a batch, and scoring its output."""

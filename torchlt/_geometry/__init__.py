@@ -1,0 +1,1 @@
+"""Exact geometry for hypothesis classes: points, packed sets, arrangements and scans."""

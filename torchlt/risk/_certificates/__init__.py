@@ -1,0 +1,1 @@
+"""Guarantees from held-out data."""

@@ -1,0 +1,45 @@
+"""How much held-out data a certificate needs."""
+
+import torch
+from torch import Tensor
+
+from torchlt import bounds
+from torchlt._core.arguments import as_fraction
+from torchlt._core.inputs import as_integer, as_positive
+from torchlt._core.series import least_passing
+from torchlt.bounds.internal import invert_binomial
+from torchlt.risk._certificates.bounded import as_range
+from torchlt.risk._certificates.certify import read_delta
+
+
+def holdout_size(
+    margin: float,
+    *,
+    delta: float = 0.05,
+    expected: float | None = None,
+    candidates: int = 1,
+    loss_range: tuple[float, float] | None = None,
+) -> int:
+    """How many test examples put `certify`'s bound within ``margin`` of the measured risk, whatever that is.
+
+    With ``expected``, how many put it at ``expected + margin`` or under if the measured risk is no higher than that.
+    It is for an error rate, or else for a loss in ``loss_range``; for ``groups``, pass (0, 1) and count groups.
+
+    >>> holdout_size(0.01), holdout_size(0.01, expected=0.02)
+    (6864, 829)
+    """
+    low, high = (0.0, 1.0) if loss_range is None else as_range(loss_range)
+    step, each = as_positive(margin, "margin") / (high - low), read_delta(delta) / as_integer(candidates, "candidates")
+    rates = torch.linspace(0, 0.5, 501, dtype=torch.float64, device="cpu")
+    if expected is not None:
+        rates = as_fraction([(float(expected) - low) / (high - low)], "expected, as a share of the loss's range,")
+    if step >= 1:
+        return 1
+    enough = bounds.kl_sample_size(rates, step, each).double()
+    if loss_range is not None or each < 1e-17:
+        return int(enough.max())
+
+    def is_enough(n: Tensor) -> Tensor:  # fractional error counts make this monotone in n
+        return invert_binomial(rates * n, n, torch.full_like(n, each).log()) <= rates + step
+
+    return int(least_passing(is_enough, torch.zeros_like(enough), 2 * enough + 2 / step // 1).max())

@@ -1,0 +1,167 @@
+"""Risk at each test point as bias + variance + noise, from sums over trials."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from torchlt import likelihoods, losses
+from torchlt._core.inputs import drop_column
+from torchlt._evaluation.scorer import Scorer
+from torchlt.problems import Truth
+
+
+class Decomposition(ABC):
+    """Built for some test targets (m, ...). Where ``truth`` is unknown, each target stands in for its own law."""
+
+    knows_noise: bool
+    smooth = True
+    """Whether the terms are smooth functions of the sums, which leaving out one group at a time needs."""
+
+    @abstractmethod
+    def statistics(self, predictions: Tensor, rows: slice) -> Tensor:
+        """What must be summed over trials, from predictions (trials, rows, ...): (trials, rows, outputs, width)."""
+
+    @abstractmethod
+    def terms(self, means: Tensor, trials: int) -> Tensor:
+        """Bias, variance and noise (3, m, outputs), from the means of the statistics (m, outputs, width)."""
+
+
+def decomposition(scorer: Scorer, y: Tensor, truth: Truth | None) -> Decomposition:
+    loss, likelihood = scorer.loss, getattr(scorer.loss, "likelihood", None)
+    if type(loss) is losses.MSELoss:
+        return _Squared(y, truth)
+    if type(loss) is losses.ZeroOneLoss:
+        return _ZeroOne(loss, y, truth)
+    weighs = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
+    plain = (
+        not weighs and not getattr(loss, "label_smoothing", 0) and not (y == getattr(loss, "ignore_index", -1)).any()
+    )
+    likelihood = type(likelihood) if type(loss) is losses.NegativeLogLikelihood else None
+    if plain and (type(loss) in (losses.BCELoss, losses.BCEWithLogitsLoss) or likelihood is likelihoods.Bernoulli):
+        return _BinaryLog(scorer, y, truth)
+    if plain and (type(loss) in (losses.CrossEntropyLoss, nn.NLLLoss) or likelihood is likelihoods.Categorical):
+        return _ClassLog(scorer, y, truth)
+    if not plain:
+        raise ValueError(
+            f"bias_variance cannot split a {type(loss).__name__} with weights, smoothing or ignored targets"
+        )
+    raise ValueError(
+        "bias_variance takes MSELoss, ZeroOneLoss, or a log loss: "
+        "BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, NLLLoss, or a Bernoulli or Categorical likelihood's; "
+        f"got {loss!r}"
+    )
+
+
+def _per_output(predictions: Tensor, shape: torch.Size) -> Tensor:
+    """Predictions (trials, rows, ...) for targets of this trailing shape, as (trials, rows, outputs)."""
+    if predictions.shape[2:] != shape and not predictions.shape[2:].numel() == shape.numel() == 1:
+        raise ValueError(
+            f"this loss needs an output for each target, got outputs of shape {tuple(predictions.shape[2:])} "
+            f"for targets of shape {tuple(shape)}"
+        )
+    return predictions.reshape(*predictions.shape[:2], -1)
+
+
+class _Squared(Decomposition):
+    def __init__(self, y: Tensor, truth: Truth | None) -> None:
+        self.knows_noise, self.shape = truth is not None, y.shape[1:]
+        self.mean = (y if truth is None else truth.mean).double().reshape(len(y), -1)
+        self.noise = torch.zeros_like(self.mean) if truth is None else truth.variance.double().view_as(self.mean)
+
+    def statistics(self, predictions: Tensor, rows: slice) -> Tensor:
+        errors = _per_output(predictions, self.shape)
+        both = self.mean.new_empty(2, *errors.shape)
+        torch.square(torch.sub(errors.double(), self.mean[rows], out=both[0]), out=both[1])
+        return both.movedim(0, -1)
+
+    def terms(self, means: Tensor, trials: int) -> Tensor:
+        # The mean of finitely many trials is itself noisy, which would pass for bias.
+        variance = (means[..., 1] - means[..., 0].square()).clamp(min=0) * (trials / max(1, trials - 1))
+        return torch.stack([means[..., 1] - variance, variance, self.noise])
+
+
+class _ZeroOne(Decomposition):
+    """Domingos (2000). Bias is 1 where the commonest prediction is not the likeliest label, with ties shared out.
+    Variance adds the rate of other predictions where there is no bias, and elsewhere subtracts that of right ones."""
+
+    def __init__(self, loss: losses.ZeroOneLoss, y: Tensor, truth: Truth | None) -> None:
+        self.loss, self.y, self.smooth = loss, y, False
+        self.knows_noise = truth is not None and truth.chances is not None
+        labels = y.long().clamp(min=0).reshape(len(y), -1)
+        if truth is not None and truth.chances is not None:
+            self.classes = torch.arange(truth.chances.shape[-1], device=y.device)
+            chances = truth.chances.reshape(*labels.shape, -1)
+        else:
+            self.classes, labels = labels.unique(return_inverse=True)
+            chances = one_hot(labels, len(self.classes))
+        self.chances = nn.functional.pad(chances.double(), (0, 1))  # the last column is for classes that never occur
+
+    def statistics(self, predictions: Tensor, rows: slice) -> Tensor:
+        y = self.y[rows].expand(len(predictions), *self.y[rows].shape).flatten(0, 1)
+        decisions, unknown = self.loss.decide(drop_column(predictions.flatten(0, 1)), y)[:2]
+        votes = decisions.reshape(*predictions.shape[:2], -1, 1) == self.classes
+        votes = torch.cat([votes, ~votes.any(-1, keepdim=True)], -1).float()
+        return votes.masked_fill_(unknown.view(*votes.shape[:3], 1), torch.nan)
+
+    def terms(self, means: Tensor, trials: int) -> Tensor:
+        likeliest, commonest = (_shared_maximum(shares) for shares in (self.chances, means))
+        bias, right = 1 - (likeliest * commonest).sum(-1), (likeliest * means).sum(-1)
+        return torch.stack([bias, 1 - right - bias, right - (self.chances * means).sum(-1)])
+
+
+def _shared_maximum(values: Tensor) -> Tensor:
+    top = (values == values.amax(-1, keepdim=True)).double()
+    return top / top.sum(-1, keepdim=True)
+
+
+class _Log(Decomposition):
+    """Heskes (1998). The main prediction is the trials' geometric mean, normalised. Bias is its divergence from the
+    truth, variance the mean divergence of a trial from it, and noise the truth's entropy."""
+
+    chances: Tensor
+
+    def __init__(self, scorer: Scorer, y: Tensor, truth: Truth | None) -> None:
+        self.scorer, self.y = scorer, y
+        self.known = None if truth is None else truth.chances
+        self.knows_noise = self.known is not None
+
+    def _laws(self, classes: int) -> Tensor:
+        """Each test target's class probabilities: (m, outputs, classes)."""
+        raise NotImplementedError
+
+    def terms(self, means: Tensor, trials: int) -> Tensor:
+        chances = self._laws(means.shape[-1])
+        risk = torch.where(chances > 0, -chances * means, 0.0).sum(-1)
+        variance, noise = -means.logsumexp(-1), torch.special.entr(chances).sum(-1) * self.knows_noise
+        return torch.stack([torch.where(risk.isinf(), risk, risk - variance - noise), variance, noise])
+
+
+class _BinaryLog(_Log):
+    def statistics(self, predictions: Tensor, rows: slice) -> Tensor:
+        scores = _per_output(predictions, self.y.shape[1:]).double()
+        both = [self.scorer.per_example(scores.flatten(), scores.new_full((scores.numel(),), y))[0] for y in (0, 1)]
+        return torch.stack(both).neg_().view(2, *scores.shape).movedim(0, -1)
+
+    def _laws(self, classes: int) -> Tensor:
+        chances = Truth.of_chance(self.y.double()).chances if self.known is None else self.known
+        assert chances is not None
+        return chances.reshape(len(self.y), -1, 2)
+
+
+class _ClassLog(_Log):
+    def statistics(self, predictions: Tensor, rows: slice) -> Tensor:
+        if predictions.ndim != 3 or self.y.shape[1:] not in ((), predictions.shape[2:]):
+            raise ValueError(
+                f"this loss needs one row of class scores for each example, got outputs of shape "
+                f"{tuple(predictions.shape[2:])} for targets of shape {tuple(self.y.shape[1:])}"
+            )
+        scores = predictions.double()[:, :, None]
+        return scores if isinstance(self.scorer.loss, nn.NLLLoss) else scores.log_softmax(-1)
+
+    def _laws(self, classes: int) -> Tensor:
+        chances = self.known if self.known is not None else self.y if self.y.ndim == 2 else one_hot(self.y.long())
+        if chances.shape[-1] > classes:
+            raise ValueError(f"the problem has {chances.shape[-1]} classes, and the learner gives scores for {classes}")
+        return nn.functional.pad(chances.double(), (0, classes - chances.shape[-1]))[:, None]

@@ -1,0 +1,151 @@
+"""The risk of a statistical estimator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchlt._core.inputs import Device, TensorLike, as_integer, as_tensor, require_finite
+from torchlt._core.random import checksum, host_state
+from torchlt._core.ranks import Group, collective
+from torchlt._core.results import Estimate, format_table
+from torchlt._core.storage import Location, Storable
+from torchlt._evaluation.predictors import evaluating
+from torchlt._evaluation.scorer import Loss, Scorer
+from torchlt._trials import Block, Columns, Runner
+from torchlt.problems.internal import in_float64
+from torchlt.risk._experiments.identity import describe
+
+Estimator = Callable[[Tensor], TensorLike]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EstimatorRisk(Storable):
+    """Each trial's guess and its loss. Bias and variance have the shape of ``truth``."""
+
+    guesses: Tensor
+    losses: Tensor
+    truth: Tensor
+
+    @property
+    def risk(self) -> Estimate:
+        return Estimate.of_mean(self.losses)
+
+    @property
+    def bias(self) -> Estimate:
+        return Estimate.of_mean((self.guesses - self.truth).movedim(0, -1))
+
+    @property
+    def variance(self) -> Estimate:
+        n = len(self.guesses)
+        return Estimate.of_mean((self.guesses - self.guesses.mean(0)).square().movedim(0, -1) * (n / (n - 1)))
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each trial. It needs pandas."""
+        import pandas
+
+        guesses = self.guesses.reshape(len(self.guesses), -1).T.cpu().numpy()
+        names = [f"guess {index}" for index in range(len(guesses))] if self.truth.ndim else ["guess"]
+        return pandas.DataFrame({**dict(zip(names, guesses, strict=True)), "loss": self.losses.cpu().numpy()})
+
+    def __repr__(self) -> str:
+        columns = {"truth": [f"{value:.4g}" for value in self.truth.flatten().tolist()]}
+        for name, estimate in (("bias", self.bias), ("variance", self.variance)):
+            columns[name] = estimate.formatted()
+        (risk,) = self.risk.formatted()
+        return f"{format_table(columns)}\nRisk {risk}. Mean ± standard error over {len(self.losses)} trials."
+
+
+@collective
+def estimator_risk(
+    estimator: Estimator,
+    distribution: Distribution,
+    truth: TensorLike,
+    loss: Loss,
+    *,
+    size: int,
+    trials: int,
+    seed: int = 0,
+    device: Device = None,
+    group: Group = None,
+    checkpoint: Location | None = None,
+    progress: bool = True,
+) -> EstimatorRisk:
+    """The expected ``loss(guess, truth)``, where ``estimator`` makes a guess from ``size`` draws: (size, ...).
+
+    Samples are float64 tensors, or arrays if it refuses those. Trials run together through ``vmap`` where they can.
+
+    >>> from torchlt.losses import MSELoss
+    >>> result = estimator_risk(torch.mean, torch.distributions.Normal(3.0, 2.0), 3.0, MSELoss(), size=10, trials=9000)
+    >>> round(float(result.risk), 1)
+    0.4
+    """
+    if not callable(estimator):
+        raise TypeError(f"estimator must be a function from one sample to a guess, got {estimator!r}")
+    if not isinstance(distribution, Distribution):
+        raise TypeError(f"distribution must be a torch Distribution, such as Normal(0.0, 1.0), got {distribution!r}")
+    scorer, size, distribution = Scorer(loss), as_integer(size, "size"), in_float64(distribution)
+    runner = Runner(
+        [size],
+        as_integer(trials, "trials", 2),
+        seed=seed,
+        device=device,
+        group=group,
+        checkpoint=checkpoint,
+        progress=progress,
+        describe=lambda: describe("estimator_risk", None, scorer, truth_checksum=checksum(as_tensor(truth, "truth"))),
+    )
+    target = as_tensor(truth, "truth").detach().to(runner.device, copy=True)
+    require_finite(target, "truth")
+    scorer.check_target(target)
+
+    @torch.no_grad()
+    def run_block(block: Block) -> Columns:
+        samples = distribution.sample((block.trials, block.size)).to(runner.device, torch.float64)
+        with evaluating(estimator):
+            guesses = _together(estimator, samples)
+            if guesses is None:
+                guesses = _one_by_one(estimator, samples[: block.kept])
+        if guesses[0].squeeze().shape != target.squeeze().shape:
+            raise ValueError(
+                f"the estimator's guess has shape {tuple(guesses.shape[1:])}, and truth {tuple(target.shape)}; "
+                f"it gets one sample of shape {tuple(samples.shape[1:])}"
+            )
+        guesses = guesses.reshape(len(guesses), *target.shape)
+        values, masses = scorer.per_example(guesses, target.expand_as(guesses))
+        return {"guesses": guesses.double(), "losses": (values if masses is None else values / masses).double()}
+
+    draw_bytes = 32 * (distribution.batch_shape + distribution.event_shape).numel()
+    table = runner.table(run_block, lambda size: size * draw_bytes, longest=10_000)
+    return EstimatorRisk(table["guesses"][0], table["losses"][0], target.double())
+
+
+def _one_by_one(estimator: Estimator, samples: Tensor) -> Tensor:
+    try:
+        guesses = [estimator(sample.clone()) for sample in samples]
+    except (TypeError, AttributeError):  # NumPy's functions refuse tensors, np.mean among them
+        guesses = [estimator(sample) for sample in samples.cpu().numpy()]
+    return torch.stack([as_tensor(guess, "the estimator's guess") for guess in guesses]).to(samples.device)
+
+
+def _together(estimator: Estimator, samples: Tensor) -> Tensor | None:
+    """Every guess from one call, if the estimator is a function of its sample and of torch's generator alone."""
+    before = host_state()
+    try:
+        guesses: Tensor = torch.vmap(estimator, randomness="different")(samples.clone())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # a fault of the estimator's own comes up again in the loop
+        return None
+    if not isinstance(guesses, Tensor) or host_state() != before:
+        return None
+    # vmap runs the Python once, so a private generator or counter would give every trial the same number.
+    pair = samples[:1].expand(2, *samples.shape[1:])
+    repeats = []
+    for _ in range(8):
+        with torch.random.fork_rng([samples.device] if samples.is_cuda else []):
+            repeats.append(torch.vmap(estimator, randomness="different")(pair.clone()).double().nan_to_num())
+    return guesses if all(repeat.equal(repeats[0]) for repeat in repeats) else None

@@ -1,0 +1,45 @@
+"""Drawing and fitting a block of samples, for every experiment with a learner."""
+
+import torch
+
+from torchlt._evaluation.predictors import Predictors
+from torchlt._evaluation.scorer import Scorer
+from torchlt._trials import Block
+from torchlt.learners import Learner
+from torchlt.problems import Sample
+from torchlt.risk._experiments.samples import Samples
+
+_SAMPLES_BEYOND_CACHE = 8  # a CPU's block is sized for its cache, which a sample only passes through
+
+
+def check_learner(learner: Learner) -> None:
+    if not isinstance(learner, Learner):
+        raise TypeError(
+            f"learner must be a Learner, got {learner!r}; wrap your own training code in learners.Function, "
+            "or a scikit-learn estimator in learners.Sklearn"
+        )
+
+
+def trial_bytes(learner: Learner, samples: Samples, size: int, device: torch.device) -> int | None:
+    """The memory to draw and fit one sample; ``None`` if the learner takes one trial at a time."""
+    sample_bytes = samples.sample_bytes(size)
+    x, y, _ = samples.glimpse(size)
+    fitting = learner.trial_bytes(x[0], y[0], size)
+    if device.type == "cpu":
+        sample_bytes //= _SAMPLES_BEYOND_CACHE
+    return None if fitting is None else fitting + sample_bytes
+
+
+def draw_and_fit(learner: Learner, samples: Samples, scorer: Scorer, block: Block) -> tuple[Sample, Predictors]:
+    """Samples and predictors for a block's kept trials, and perhaps for more."""
+    sample = samples.take(block, block.trials if learner.needs_whole_blocks else block.kept)
+    scorer.check_target(sample.y)
+    predictors = learner.fit_first(sample.x, sample.y, block.trial_seed("fit"), block.kept)
+    if not isinstance(predictors, Predictors):
+        raise TypeError(
+            f"{type(learner).__name__}.fit_block must return an instance of a subclass of learners.Predictors, "
+            f"got {type(predictors).__name__}"
+        )
+    fitted = slice(len(predictors))
+    rows = None if sample.rows is None else sample.rows[fitted]
+    return Sample(sample.x[fitted], sample.y[fitted], rows), predictors.for_loss(scorer.loss)

@@ -1,0 +1,40 @@
+"""How a checkpoint or another rank recognises an experiment."""
+
+import torch
+from torch import Tensor
+
+from torchlt._core.random import checksum
+from torchlt._evaluation.predictors import Predictors
+from torchlt._evaluation.scorer import Scorer
+from torchlt._trials.checkpoint import DRAWS
+from torchlt.hypotheses import Finite, HypothesisClass
+from torchlt.problems import Holdout, Population, Problem, Sample
+
+BY_TRIAL = {DRAWS: 2}
+"""For experiments whose samples or networks are seeded by trial. Version 1 seeded them by block."""
+
+
+def describe(experiment: str, problem: Problem | None, scorer: Scorer | None, **settings: object) -> dict[str, object]:
+    """What tells one experiment from another without running it."""
+    rows = checksum(problem.x, problem.y) if isinstance(problem, Population | Holdout) else None
+    return {
+        "experiment": experiment,
+        "problem": type(problem).__name__,
+        "data's checksum": rows,
+        "loss": None if scorer is None else scorer.description(),
+        **settings,
+    }
+
+
+def describe_class(cls: HypothesisClass) -> str:
+    if isinstance(cls, Finite):
+        return f"{cls!r} with checksum {checksum(cls.matrix)}"
+    return (
+        repr(cls) if type(cls).__module__.startswith("torchlt.") and " at 0x" not in repr(cls) else type(cls).__name__
+    )
+
+
+def witness(sample: Sample, predictors: Predictors) -> Tensor:
+    """A number for each trial that almost any change of data or learner moves, where an error rate may not."""
+    parts = (sample.x[:, :8], sample.y[:, :8], predictors(sample.x[:, :8].clone()))
+    return torch.stack([part.double().flatten(1).nan_to_num(0.0, 0.0, 0.0).sum(1) for part in parts], 1)

@@ -1,0 +1,1 @@
+"""One model's risk, on data or on a problem."""
