@@ -2,14 +2,18 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import narwhals.stable.v2 as narwhals
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchlt._core.memory import require_memory
+
 TensorLike: TypeAlias = Any
-"""A tensor, NumPy array, pandas object, nested list or number."""
+"""A tensor, NumPy array, data frame or series, SciPy sparse matrix, nested list or number."""
 Device: TypeAlias = torch.device | str | None
 
 
@@ -28,13 +32,31 @@ def as_tensor(data: TensorLike, name: str) -> Tensor:
     return tensor
 
 
+def is_frame(data: object) -> bool:
+    """Whether this is a data frame of pandas, polars or pyarrow."""
+    return narwhals.dependencies.is_into_dataframe(data)
+
+
+def is_series(data: object) -> bool:
+    return narwhals.dependencies.is_into_series(data)
+
+
+def columns_of(frame: Any) -> list[tuple[Any, Any]]:
+    """Each column's name, with the column as a series of the frame's own library."""
+    if narwhals.dependencies.is_pandas_like_dataframe(frame):  # whose names may repeat, which narwhals refuses
+        return list(frame.items())
+    return [(column.name, column.to_native()) for column in narwhals.from_native(frame, eager_only=True).iter_columns()]
+
+
 def _as_array(data: TensorLike, name: str) -> np.ndarray:
+    if not isinstance(data, np.ndarray | list | tuple | int | float):
+        data = _unpacked(data, name)
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill or drop them")
     try:
         array = np.asarray(data)
         if array.dtype == object and all(isinstance(item, numbers.Real | np.bool_) for item in array.flat):
-            array = array.astype(np.float64)  # a data frame with columns of several types
+            array = array.astype(np.float64)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
@@ -44,6 +66,19 @@ def _as_array(data: TensorLike, name: str) -> np.ndarray:
         )
     dtype = np.dtype(np.float64) if array.dtype.itemsize > 8 else array.dtype.newbyteorder("=")
     return np.require(array, dtype, ["C", "W"])
+
+
+def _unpacked(data: Any, name: str) -> Any:
+    """A table or a sparse matrix as an array. Anything else stays as it is."""
+    if is_frame(data):
+        arrays = [_as_array(column, f"column {label!r} of {name}") for label, column in columns_of(data)]
+        return np.stack(arrays, 1) if arrays else np.zeros((data.shape[0], 0))
+    if isinstance(data, Mapping):
+        raise TypeError(f"{name} must be one array of numbers, got a {type(data).__name__} with the keys {list(data)}")
+    if type(data).__module__.startswith("scipy.sparse"):
+        require_memory(math.prod(data.shape) * data.dtype.itemsize, torch.device("cpu"), f"{name} as a dense array")
+        return data.toarray()
+    return data
 
 
 def as_examples(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:

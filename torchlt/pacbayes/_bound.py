@@ -11,6 +11,7 @@ from torchlt._core.inputs import as_integer, drop_column
 from torchlt._core.progress import progress_bar
 from torchlt._core.random import derive_seed, seeded
 from torchlt._data.batches import Data, require_examples
+from torchlt._data.hashes import row_hashes
 from torchlt._data.loaders import Reader
 from torchlt._data.transfer import sent
 from torchlt._elementwise import can_check
@@ -18,7 +19,7 @@ from torchlt._evaluation.late_checks import LateChecks
 from torchlt._evaluation.predictors import evaluating
 from torchlt._evaluation.scorer import Scorer
 from torchlt.losses import ZeroOneLoss
-from torchlt.pacbayes._posterior import GaussianPosterior, row_marks
+from torchlt.pacbayes._posterior import GaussianPosterior
 from torchlt.pacbayes._unchecked_bound import unchecked_pac_bayes
 from torchlt.risk import Certificate
 from torchlt.risk.internal import read_delta, shares
@@ -82,7 +83,7 @@ def count_errors(
         scorer = Scorer(ZeroOneLoss(), checks)
         for x, y in Reader(data, batch_size):
             if posterior.history["marks"] is not None:
-                checks.run(refuse_prior_rows, row_marks(x))
+                checks.run(refuse_prior_rows, row_hashes(x, version=posterior.history.get("hashes", 1)))
             scorer.check_target(y)
             batch = sent(x, device, data), sent(y, device, data)
             for _ in range(passes):

@@ -20,14 +20,14 @@ from torchlt._core.inputs import (
 )
 from torchlt._core.random import checksum, derive_seed, preserved_state, seeded
 from torchlt._data.batches import Data, require_examples
+from torchlt._data.hashes import content_order, row_hashes
 from torchlt._data.loaders import Reader, keeps_row_order, unwrapped
 from torchlt._ensemble.training import check_factory
 from torchlt._evaluation.predictors import Feed, evaluating, fitting
 from torchlt.losses import ZeroOneLoss
 from torchlt.pacbayes import _training
 from torchlt.pacbayes._bound import certify, class_scores
-from torchlt.pacbayes._posterior import GaussianPosterior, own_copy, row_marks
-from torchlt.problems.internal import content_order
+from torchlt.pacbayes._posterior import GaussianPosterior, own_copy
 from torchlt.risk.internal import read_delta
 
 _DRAWS, _MOST_PASSES = 150_000, 50
@@ -85,8 +85,9 @@ def fit(
             x, labels, rows = _read(data)
         y = labels.long().clamp(min=0)
         early, late, entropy = _split(x, y, fraction, seed)
-        marks = row_marks(x).cpu()
+        marks = row_hashes(x).cpu()
         history = {
+            "hashes": 2,
             "priors": candidates * len(widths),
             "signed": bool((labels.long() < 0).any()),
             "marks": marks[early.cpu()][~torch.isin(marks[early.cpu()], marks[late.cpu()])] if fraction else None,
@@ -142,7 +143,7 @@ def _read(data: Data) -> tuple[Tensor, Tensor, Tensor | None]:
 def _split(x: Tensor, y: Tensor, fraction: float, seed: int) -> tuple[Tensor, Tensor, int]:
     """The prior's rows, the bound's, and a seed that the data has entered: one fixed shuffle of sorted rows would
     favour the same ranks in every sample."""
-    order = content_order(x, y)
+    order = content_order(x, y).to(x.device)
     entropy = derive_seed(seed, checksum(x[order], y[order], dtype=torch.float32))
     shuffle = torch.randperm(len(x), generator=torch.Generator().manual_seed(entropy), device="cpu")
     early, late = order[shuffle.to(order.device)].tensor_split([int(fraction * len(x))])

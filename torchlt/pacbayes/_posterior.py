@@ -60,7 +60,7 @@ class GaussianPosterior(nn.Module):
         """From `fit`: the rows of the data that trained the prior."""
         self.history: dict[str, Any] = {"priors": 1, "signed": False, "marks": None}
         """What `fit` did that later calls must respect: the priors that it chose among, whether labels were ±1, and
-        the `row_marks` of rows that the prior alone saw."""
+        the hashes of rows that the prior alone saw, with the version of those hashes if it is not 1."""
         self._certified: tuple[Certificate, str] | None = None
         linear = {id(layer.weight) for layer in self.prior.modules() if isinstance(layer, nn.Linear)}
         self._undrawn = {name for name, weight in weights.items() if id(weight) in linear}
@@ -192,13 +192,6 @@ def own_copy(network: nn.Module) -> nn.Module:
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False  # every weight moves at every step
     return duplicate
-
-
-def row_marks(x: Tensor) -> Tensor:
-    """A number for each row, by which to know it again in any dtype, layout or batch."""
-    bits = (x.detach().reshape(len(x), -1).float() + 0.0).contiguous().view(torch.int32)
-    factors = torch.arange(1, bits.shape[1] + 1, device=x.device) ** 3 * 0x1E3779B97F4A7C15 | 1
-    return torch.cat([(part * factors).sum(1) for part in bits.split(chunk_length(16 * len(factors), x.device))])
 
 
 def _magnitudes(weights: dict[str, nn.Parameter]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlt._core.inputs import TensorLike, as_examples, drop_column, require_finite
 from torchlt._core.memory import chunk_length
 from torchlt._core.results import Estimate, RunningMean
+from torchlt._data.hashes import content_order
 from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Scorer
 from torchlt.problems._base import Problem, Risks, Sample, losses_in_chunks
@@ -23,7 +24,7 @@ class _DataSet(Problem):
         require_finite(inputs, "x")
         require_finite(targets, "y")
         inputs, targets = inputs[:, None] if inputs.ndim == 1 else inputs, drop_column(targets).to(inputs.device)
-        order = content_order(inputs, targets)
+        order = content_order(inputs, targets).to(inputs.device)
         self.x, self.y = inputs[order].contiguous(), targets[order].contiguous()
         self._placed = (self.x, self.y)
 
@@ -47,20 +48,6 @@ class _DataSet(Problem):
         """The samples at these places (trials, size)."""
         x, y = (part.index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in self.on(rows.device))
         return Sample(x, y, rows)
-
-
-def content_order(x: Tensor, y: Tensor) -> Tensor:
-    """An order of the rows that depends on their values alone."""
-    order = _fingerprints(y).argsort(stable=True)
-    return order[_fingerprints(x)[order].argsort(stable=True)]
-
-
-def _fingerprints(values: Tensor) -> Tensor:
-    """A number for each row that depends on its values alone, not on its dtype or place."""
-    rows = values.reshape(len(values), -1)
-    weights = torch.arange(2, rows.shape[1] + 2, dtype=torch.float64, device=rows.device).sqrt().sin() + 2
-    parts = rows.split(chunk_length(16 * rows.shape[1], rows.device))
-    return torch.cat([(part.contiguous() * weights).sum(1) for part in parts])
 
 
 class Population(_DataSet):

@@ -3,6 +3,5 @@
 from torchlt.problems._base import losses_in_chunks
 from torchlt.problems._cdf import volume
 from torchlt.problems._distributions import in_float64
-from torchlt.problems._finite import content_order
 
-__all__ = ["content_order", "in_float64", "losses_in_chunks", "volume"]
+__all__ = ["in_float64", "losses_in_chunks", "volume"]

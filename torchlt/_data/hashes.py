@@ -1,0 +1,106 @@
+"""A number for each row, by which to order rows and to know them again."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import narwhals.stable.v2 as narwhals
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from torchlt._core.inputs import as_tensor, columns_of, is_frame, is_series
+from torchlt._core.memory import chunk_length
+from torchlt._core.random import scrambled
+from torchlt._data import rows
+
+_CPU = torch.device("cpu")
+
+
+def row_hashes(data: rows.Tree, *, finer: bool = False, version: int = 2) -> Tensor:
+    """An int64 for each row, from its values alone: not its dtype, layout or batch, or the kind of table that holds it.
+
+    Numbers count as float32s, so that a row is known again after a cast. ``finer`` hashes what that leaves out.
+    Version 1 has weaker factors, and is in stored posteriors.
+    """
+    total: Tensor | None = None
+    first_column = 1
+    for part in _numeric_parts(data):
+        width = int(np.prod(part.shape[1:]))
+        device = part.device if isinstance(part, Tensor) else _CPU
+        columns = torch.arange(first_column, first_column + width, device=device)
+        factors = (scrambled(columns) if version > 1 else columns**3 * 0x1E3779B97F4A7C15) | 1
+        sums = _sparse_sums(part, factors, finer) if scipy.sparse.issparse(part) else _sums(part, factors, finer)
+        total = sums if total is None else total + sums.to(total.device)
+        first_column += width
+    if total is None:
+        raise ValueError("the data has no column with a row for each example")
+    return total
+
+
+def content_order(x: rows.Tree, y: rows.Tree) -> Tensor:
+    """An order of the rows, on the CPU, that depends on their values alone."""
+    order = row_hashes(y, finer=True).cpu().argsort(stable=True)
+    for keys in (row_hashes(y), row_hashes(x, finer=True), row_hashes(x)):  # the last decides first
+        order = order[keys.cpu()[order].argsort(stable=True)]
+    return order
+
+
+def _bits(values: Tensor, finer: bool) -> Tensor:
+    rounded = values.float()
+    if finer:
+        rounded = (
+            (values.double() - rounded).float() if values.is_floating_point() else (values - rounded.long()).float()
+        )
+    rounded = (rounded + 0.0).nan_to_num(torch.nan, torch.inf, -torch.inf)  # one zero, and one NaN
+    return rounded.contiguous().view(torch.int32)
+
+
+def _sums(part: Any, factors: Tensor, finer: bool) -> Tensor:
+    sums = factors.new_zeros(len(part))
+    if finer and part.dtype in (np.float32, np.uint8, np.bool_, torch.float32, torch.uint8, torch.bool):
+        return sums
+    length = chunk_length(128 * len(factors), factors.device)
+    for first in range(0, len(part), length):
+        values = as_tensor(part[first : first + length], "x").detach()
+        sums[first : first + length] = (_bits(values.reshape(len(values), -1), finer) * factors).sum(1)
+    return sums
+
+
+def _sparse_sums(part: Any, factors: Tensor, finer: bool) -> Tensor:
+    entries = part.tocsr().tocoo()
+    places, columns = (torch.from_numpy(index.astype(np.int64)) for index in (entries.row, entries.col))
+    terms = _bits(as_tensor(entries.data, "x"), finer) * factors[columns]
+    return factors.new_zeros(part.shape[0]).index_add_(0, places, terms)
+
+
+def _numeric_parts(data: rows.Tree) -> Iterator[Any]:
+    """Every column as numbers, in order."""
+    for leaf in rows.leaves(data):
+        if is_frame(leaf):
+            yield from (_as_numbers(column) for _, column in columns_of(leaf))
+        elif rows.length(leaf) is not None:
+            yield _as_numbers(leaf)
+
+
+def _as_numbers(column: Any) -> Any:
+    """Text, dates and anything else that is no number become a digest of how they print, in three pieces."""
+    if isinstance(column, Tensor) or scipy.sparse.issparse(column):
+        return column
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return column
+    try:
+        return as_tensor(column, "x")
+    except (TypeError, ValueError):
+        items = narwhals.from_native(column, series_only=True).to_list() if is_series(column) else list(column)
+    digests = b"".join(hashlib.blake2b(_text(item).encode(), digest_size=6).digest() for item in items)
+    return np.frombuffer(digests, np.int16).reshape(len(items), 3)
+
+
+def _text(item: Any) -> str:
+    item = item.tolist() if isinstance(item, Tensor | np.ndarray) else item
+    if hasattr(item, "__array_interface__") and not isinstance(item, np.generic):  # an image
+        return np.asarray(item).tobytes().hex()
+    text = str(item)
+    return "" if not isinstance(item, str) and text in ("None", "nan", "NaT", "<NA>") else text

@@ -1,0 +1,71 @@
+"""Data of any structure as rows.
+
+Data is a tree of tuples and mappings. Its leaves are columns with a row for each example: tensors, arrays, data
+frames, series, SciPy sparse matrices, or lists. Leaves stay as they came until someone needs numbers.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import narwhals.stable.v2 as narwhals
+import numpy as np
+import scipy.sparse
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from torchlt._core.inputs import is_frame, is_series
+
+Tree: TypeAlias = Any
+Index: TypeAlias = slice | np.ndarray
+
+
+def plain(tree: Tree) -> Tree:
+    """The same data in plain dictionaries and tuples, which torch's tree utilities know."""
+    if isinstance(tree, Mapping):
+        return {key: plain(value) for key, value in tree.items()}
+    if not isinstance(tree, tuple):
+        return tree
+    if tree and all(isinstance(item, str | bytes | int | float) for item in tree):  # as a DataLoader collates text
+        return list(tree)
+    return type(tree)(*map(plain, tree)) if hasattr(tree, "_fields") else tuple(map(plain, tree))
+
+
+def _is_leaf(value: object) -> bool:
+    return not isinstance(value, dict | tuple)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    return [tree] if _is_leaf(tree) else pytree.tree_leaves(tree, is_leaf=_is_leaf)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    return function(tree) if _is_leaf(tree) else pytree.tree_map(function, tree, is_leaf=_is_leaf)
+
+
+def length(leaf: Any) -> int | None:
+    """A leaf's number of rows, or ``None`` for a setting such as a number or a flag."""
+    if isinstance(leaf, list):
+        return len(leaf)
+    shape = getattr(leaf, "shape", None)
+    if shape is not None:
+        return int(shape[0]) if len(shape) else None
+    return len(leaf) if hasattr(leaf, "__len__") and not isinstance(leaf, str | bytes) else None
+
+
+def take(tree: Tree, index: Index) -> Tree:
+    """Some rows of every leaf, each in the type that it came in. Only those rows are read from a file."""
+    return map_leaves(lambda leaf: _take(leaf, index), tree)
+
+
+def _take(leaf: Any, index: Index) -> Any:
+    if length(leaf) is None:
+        return leaf
+    if isinstance(leaf, Tensor | np.ndarray):
+        return leaf[index]
+    if hasattr(leaf, "iloc"):
+        return leaf.iloc[index]
+    if is_frame(leaf) or is_series(leaf):
+        return narwhals.from_native(leaf, eager_only=True, allow_series=True)[index].to_native()
+    if scipy.sparse.issparse(leaf):
+        return leaf.tocsr()[index].asformat(leaf.format)
+    return leaf[index] if isinstance(index, slice) else [leaf[row] for row in index.tolist()]
