@@ -60,3 +60,12 @@ def test_traces_give_nan_for_a_bad_label():
     scores, labels = torch.ones(2, 1), torch.tensor([[1], [2]])
     assert torch.vmap(ZeroOneLoss(0.0))(scores, labels).isnan().tolist() == [False, True]
     assert torch.compile(ZeroOneLoss(0.0), fullgraph=True, backend="eager")(scores[0], labels[0]) == 0
+
+
+@given(st.integers(1, 5), st.integers(0, 99))
+def test_top_and_ignored_targets(top, seed):
+    generator = torch.Generator().manual_seed(seed)
+    scores, labels = torch.randint(3, (9, 5, 2), generator=generator), torch.randint(-1, 5, (9, 2), generator=generator)
+    best = np.argsort(-scores.numpy(), 1, kind="stable")[:, :top]
+    missed = (best != labels.numpy()[:, None]).all(1)[labels.numpy() != -1]
+    assert ZeroOneLoss(ignore_index=-1, top=top)(scores.float(), labels).item() == pytest.approx(missed.mean())

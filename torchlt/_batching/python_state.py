@@ -186,7 +186,7 @@ class PythonState:
             return
         for name, cell in cells:
             self._watch_attribute(name, cell, "cell_contents")
-        names = set(_names_in(code))
+        names = set(names_in(code))
         self._watch_entries("", function.__globals__, names & function.__globals__.keys())
         self._watch_entries(function.__name__, vars(function), None)
         self._waiting += [(function.__name__, function.__defaults__), (function.__name__, function.__kwdefaults__)]
@@ -233,11 +233,11 @@ def _stream_position(value: object) -> object:
     return object() if isinstance(value, Iterator | random.SystemRandom) else None
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _streams_within(value: object) -> list[object]:

@@ -65,7 +65,8 @@ def _as_array(data: TensorLike, name: str) -> np.ndarray:
             "encode text and dates as numbers, and fill or drop missing values"
         )
     dtype = np.dtype(np.float64) if array.dtype.itemsize > 8 else array.dtype.newbyteorder("=")
-    return np.require(array, dtype, ["C", "W"])
+    array = np.require(array, dtype, ["C", "W"])
+    return array.copy() if min(array.strides, default=0) < 0 else array  # one reversed row counts as contiguous
 
 
 def _unpacked(data: Any, name: str) -> Any:

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from torchlt._core.turns import Turns
+
+_TURNS = Turns()
 _SEEDS = 2**32  # torch's CPU generator ignores higher bits
 
 
@@ -48,12 +51,13 @@ class Bookmark:
 
 @contextmanager
 def preserved_state(device: torch.device) -> Iterator[None]:
-    """Put back the global generators on the way out."""
-    bookmark = Bookmark(device)
-    try:
-        yield
-    finally:
-        bookmark.go_back()
+    """Put back the global generators on the way out. Threads take turns, since they share those generators."""
+    with _TURNS.one():
+        bookmark = Bookmark(device)
+        try:
+            yield
+        finally:
+            bookmark.go_back()
 
 
 @contextmanager

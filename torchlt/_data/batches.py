@@ -1,47 +1,114 @@
-"""Whatever a user passes as data, as a stream of (x, y) tensors."""
+"""One batch of any structure, taken apart into inputs, a target and perhaps groups."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
+import narwhals.stable.v2 as narwhals
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
 
-from torchlt._core.inputs import as_examples, as_integer
+from torchlt._core.inputs import is_frame
+from torchlt._data import rows
 
-Data: TypeAlias = tuple[Any, Any] | Iterable[Any]
-"""A tuple (x, y), or any other iterable of (x, y) batches."""
+Data: TypeAlias = tuple[Any, ...] | Mapping[Any, Any] | Iterable[Any]
+"""All the rows as one batch: a tuple (x, y) or (x1, ..., xk, y), a mapping or a frame. Or any iterable of batches."""
+Target: TypeAlias = Hashable | Callable[[Any], Any] | None
+"""The key or position of a batch's targets, or a function of the batch."""
 
-CHUNK_BYTES = 2**23
-"""Of inputs, for one call of a model. Its activations can be hundreds of times that."""
-_MOST_ROWS = 2**14
-_HELD_BYTES = 2**19
-_FORMS = "data must be a tuple (x, y), or an iterable of (x, y) batches such as a DataLoader"
+FORMS = "data must be a tuple (x, y), a mapping or a frame, or an iterable of such batches such as a DataLoader"
+_TARGET_KEYS = ("labels", "label")
 
 
-def batches(data: Data, batch_size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the batches that are not empty. A tuple is cut into batches of ``batch_size``, or of a bounded size."""
-    length = None if batch_size is None else as_integer(batch_size, "batch_size")
-    if isinstance(data, tuple):
-        if len(data) != 2 or all(map(_is_batch, data)):
-            raise TypeError(f"{_FORMS}, got a tuple of {len(data)} that is not (x, y); put batches in a list")
-        x, y = as_examples(*data)
-        if len(x):
-            length = length or min(_MOST_ROWS, max(1, CHUNK_BYTES // max(1, 4 * x[0].numel())))
-            yield from zip(x.split(length), y.split(length), strict=True)
-        return
-    if not isinstance(data, Iterable) or (isinstance(data, Dataset) and not isinstance(data, IterableDataset)):
-        raise TypeError(f"{_FORMS}, got {type(data).__name__}; a Dataset goes in a DataLoader")
-    if length is not None:
-        raise ValueError(f"batch_size is for a tuple (x, y); a {type(data).__name__} brings its own batches")
-    for batch in data:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            held = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"type {type(batch).__name__}"
-            raise TypeError(f"{_FORMS}, got a {type(data).__name__} with a batch of {held}")
-        x, y = as_examples(*batch)
-        if len(x):
-            yield x, y
+class Batch(NamedTuple):
+    inputs: tuple[rows.Tree, ...]
+    target: Any
+    """As it came."""
+    length: int
+    groups: Any = None
+
+
+class Anatomy:
+    """Where batches keep their targets and their groups. Both are kept from the model.
+
+    ``groups`` is a key, or "batch" for the last item of a tuple. ``is_collated`` says that lists come from torch's
+    default collation, which makes one of each tuple.
+    """
+
+    def __init__(self, target: Target = None, groups: str | None = None, is_collated: bool = False) -> None:
+        self.target, self.groups, self.is_collated = target, groups, is_collated
+
+    def split(self, batch: Any) -> Batch:
+        if isinstance(batch, tuple | list):
+            inputs, target, groups = self._split_sequence(batch)
+        elif isinstance(batch, Mapping) or is_frame(batch):
+            inputs, target, groups = self._split_by_key(batch)
+        elif callable(self.target) and self.groups is None:
+            inputs, target, groups = [batch], self.target(batch), None
+        else:
+            raise TypeError(f"{FORMS}, got a batch of type {type(batch).__name__}")
+        may_be_parts = isinstance(target, tuple) or (isinstance(target, list) and self.is_collated)
+        if may_be_parts and len(target) > 1 and all(map(_is_array, target)):
+            raise TypeError(
+                f"a target has {len(target)} parts; pick or join them with target=, or put batches in a list"
+            )
+        if isinstance(target, Mapping) or (length := rows.length(target)) is None:
+            raise ValueError(f"targets need a row for each example, got {_described(target)}; name them with target=")
+        structured = tuple(self.structured(part, length) for part in inputs)
+        arrays = [
+            leaf for part in structured for leaf in rows.leaves(part) if hasattr(leaf, "shape") or type(leaf) is list
+        ]
+        # Some inputs may have other lengths, as a mask that all rows share does.
+        if arrays and not any(rows.length(leaf) == length for leaf in arrays):
+            raise mismatch(arrays[0], target)
+        return Batch(structured, target, length, groups)
+
+    def structured(self, value: Any, length: int) -> rows.Tree:
+        """Tuples and dictionaries for structure, and lists for rows, whichever of them the data came in."""
+        if isinstance(value, Tensor):
+            return value
+        if isinstance(value, Mapping):
+            return {key: self.structured(item, length) for key, item in value.items()}
+        if not isinstance(value, tuple | list):
+            return value
+        may_be_parts = isinstance(value, tuple) or len(value) != length or self.is_collated
+        if not (may_be_parts and _holds_columns(value, length)):
+            return list(value)
+        parts = [self.structured(item, length) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+
+    def _split_sequence(self, batch: tuple[Any, ...] | list[Any]) -> tuple[list[Any], Any, Any]:
+        items, groups = list(batch), None
+        if self.groups is not None:
+            if self.groups != "batch" or len(items) < 3:
+                raise TypeError('with groups="batch", each batch must be (x, y, labels); a key needs a mapping')
+            groups = items.pop()
+        if callable(self.target):
+            return items[:-1] or items, self.target(batch), groups
+        position = -1 if self.target is None else self.target
+        if len(items) < 2 or not isinstance(position, int) or not -len(items) <= position < len(items):
+            raise TypeError(f"{FORMS}, got a batch of {len(items)} items, and target={self.target!r}")
+        target = items.pop(position)
+        return items, target, groups
+
+    def _split_by_key(self, batch: Any) -> tuple[list[Any], Any, Any]:
+        keys = list(batch) if isinstance(batch, Mapping) else narwhals.from_native(batch, eager_only=True).columns
+        taken = []
+        if callable(self.target):
+            target = self.target(batch)
+        else:
+            taken.append(_present(_TARGET_KEYS if self.target is None else [self.target], keys, "target"))
+            target = batch[taken[0]]
+        groups = None
+        if self.groups is not None:
+            taken.append(_present(["groups" if self.groups == "batch" else self.groups], keys, "groups"))
+            groups = batch[taken[-1]]
+        if isinstance(batch, Mapping):
+            return [{key: value for key, value in batch.items() if key not in taken}], target, groups
+        return [narwhals.from_native(batch, eager_only=True).drop(taken).to_native()], target, groups
+
+
+def mismatch(first: Any, second: Any) -> ValueError:
+    return ValueError(f"x and y need a row for each example, got {_described(first)} and {_described(second)}")
 
 
 def require_examples(count: int) -> None:
@@ -49,35 +116,39 @@ def require_examples(count: int) -> None:
         raise ValueError("data holds no examples; a generator can be read only once")
 
 
-def _is_batch(item: object) -> bool:
-    return isinstance(item, tuple) and len(item) == 2 and all(isinstance(part, Tensor | np.ndarray) for part in item)
+def _present(wanted: Iterable[Any], keys: list[Any], argument: str) -> Any:
+    for key in wanted:
+        if key in keys:
+            return key
+    raise ValueError(
+        f"the batch has no {' or '.join(map(repr, wanted))}, only {keys}; name the right key as {argument}="
+    )
 
 
-class Held:
-    """Joins batches until they fill ``size`` bytes, for work that costs much the same whatever its size.
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
 
-    The first goes through at once, so that bad input fails early.
-    """
 
-    def __init__(self, size: int = _HELD_BYTES) -> None:
-        self._size = size
-        self._batches: list[list[Tensor]] = []
-        self._layout: object = None
-        self._room = 0
+def _holds_columns(items: Iterable[Any], length: int) -> bool:
+    """Whether some items are columns of this length, and the others settings or further structure."""
+    found = False
+    for item in items:
+        if isinstance(item, Mapping):
+            fits = _holds_columns(item.values(), length)
+        elif isinstance(item, tuple | list):
+            fits = (len(item) == length and isinstance(item[0], str)) if item else False
+            fits = fits or _holds_columns(item, length)
+        elif rows.length(item) is None:
+            continue
+        else:
+            fits = rows.length(item) == length
+        if not fits:
+            return False
+        found = True
+    return found
 
-    def add(self, *batch: Tensor) -> Iterator[list[Tensor]]:
-        layout = [(part.shape[1:], part.dtype, part.device) for part in batch]
-        if layout != self._layout:
-            yield from self.release()
-        self._layout = layout
-        self._room -= 1024 + sum(part.nbytes for part in batch)
-        # A loader or a model may reuse its buffer.
-        self._batches.append(list(batch) if self._room < 0 else [part.clone() for part in batch])
-        if self._room < 0:
-            yield from self.release()
-            self._room = self._size
 
-    def release(self) -> Iterator[list[Tensor]]:
-        held, self._batches = self._batches, []
-        if held:
-            yield held[0] if len(held) == 1 else [torch.cat(parts) for parts in zip(*held, strict=True)]
+def _described(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return str(tuple(value.shape))
+    return f"({len(value)},)" if isinstance(value, list | tuple) else f"a {type(value).__name__}"

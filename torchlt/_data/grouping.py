@@ -1,66 +1,85 @@
 """Which group each example belongs to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
-from torchlt._core.inputs import TensorLike, as_examples
-from torchlt._data.batches import Data
-from torchlt._data.loaders import Reader, is_indexed, keeps_row_order
-
-_IN_BATCHES = 'have each batch be (x, y, labels), and pass groups="batch"'
+from torchlt._core.inputs import TensorLike
+from torchlt._data.batches import Batch
 
 
 class Grouping:
-    """Numbers the groups from 0, in ``numbers``. ``groups`` is a label for each row, or "batch"."""
+    """Numbers the groups from 0, in ``numbers``. ``labels`` has one for each row, or is ``None`` if batches do."""
 
-    def __init__(self, groups: TensorLike, data: Data) -> None:
+    def __init__(self, labels: TensorLike) -> None:
         self.numbers: dict[Any, int] = {}
-        self._data: Any = data
-        self._codes = None if isinstance(groups, str) and groups == "batch" else encode(groups, self.numbers)
-        if self._codes is not None and not keeps_row_order(data):
-            raise ValueError(
-                f"groups cannot be matched to the rows of a stream or of a custom collate_fn; {_IN_BATCHES}"
-            )
+        self.codes = None if labels is None else encode(labels, self.numbers)
 
-    def batches(self, batch_size: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        reader = Reader(self._data, batch_size, record=self._codes is not None)
-        if self._codes is None:
-            yield from self._labelled(reader.source)
-            return
-        rows = len(self._data.dataset) if is_indexed(self._data) else sum(len(x) for x, _ in reader)
-        if rows != len(self._codes):
-            raise ValueError(f"groups needs a label for each row of the data, got {len(self._codes)} for {rows}")
-        for x, y, index in reader.indexed():
-            yield x, y, self._codes[index]
+    def of(self, batch: Batch, places: Tensor | None, is_by_row: bool, is_collated: bool) -> Tensor:
+        """The group of each row of a batch."""
+        if self.codes is not None:
+            assert places is not None
+            if places.max() >= len(self.codes):
+                raise ValueError(f"groups needs a label for each row of the data, got only {len(self.codes)}")
+            return self.codes[places]
+        codes = encode(batch.groups if is_by_row else _by_row(batch.groups, batch.length, is_collated), self.numbers)
+        if len(codes) != batch.length:
+            raise ValueError(f"groups needs a label for each row of a batch, got {len(codes)} for {batch.length}")
+        return codes
 
-    def _labelled(self, source: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        for batch in [source] if isinstance(source, tuple) else source:
-            if not isinstance(batch, tuple | list) or len(batch) != 3:
-                raise TypeError('with groups="batch", each batch must be (x, y, labels)')
-            x, y = as_examples(*batch[:2])
-            codes = encode(batch[2] if isinstance(source, tuple) else self._by_row(batch[2], len(x)), self.numbers)
-            if len(codes) != len(x):
-                raise ValueError(f"groups needs a label for each row of a batch, got {len(codes)} for {len(x)}")
-            if len(x):
-                yield x, y, codes
+    def require_rows(self, rows: int) -> None:
+        if self.codes is not None and rows != len(self.codes):
+            raise ValueError(f"groups needs a label for each row of the data, got {len(self.codes)} for {rows}")
 
-    def _by_row(self, labels: Any, rows: int) -> Any:
-        """A DataLoader turns labels of several parts into a list with a column for each part."""
-        if not isinstance(labels, list | tuple) or not labels:
-            return labels
-        if not all(isinstance(_name(part), tuple) and len(part) == rows for part in labels):
-            return [labels] if rows == 1 else labels
-        if len(labels) == rows and getattr(self._data, "collate_fn", None) is not default_collate:
-            raise ValueError(
-                f"groups of {rows} parts in a batch of {rows} rows could be read by rows or by columns; "
-                "give each row one label, such as a string, or give the batch's labels as one array"
-            )
-        return list(zip(*map(_name, labels), strict=True))
+
+Named = tuple[list[Any], Tensor]
+"""Groups' names, and some sums (kinds, groups) over each."""
+
+
+class GroupSums:
+    """Sums of several kinds of value over each group, in float64 on the CPU."""
+
+    def __init__(self, grouping: Grouping, kinds: int) -> None:
+        self._grouping = grouping
+        self._sums = torch.zeros(kinds, 0, dtype=torch.float64, device="cpu")
+
+    def add(self, values: Tensor, codes: Tensor) -> None:
+        self._grow()
+        self._sums.index_add_(1, codes, values.cpu())
+
+    def named(self) -> Named:
+        self._grow()
+        return list(self._grouping.numbers), self._sums[:, : len(self._grouping.numbers)]
+
+    def _grow(self) -> None:
+        if (count := len(self._grouping.numbers)) > self._sums.shape[1]:
+            self._sums = torch.nn.functional.pad(self._sums, (0, 2 * count - self._sums.shape[1]))
+
+
+def over_ranks(parts: Sequence[Named]) -> Tensor:
+    """Join the ranks' sums, since a group may span ranks. Groups whose last sum is 0 are left out."""
+    joint: dict[Any, int] = {}
+    codes = encode([name for names, _ in parts for name in names], joint)
+    values = torch.cat([sums for _, sums in parts], 1)
+    sums = values.new_zeros(len(values), len(joint)).index_add_(1, codes, values)
+    return sums[:, sums[-1] > 0]
+
+
+def _by_row(labels: Any, rows: int, is_collated: bool) -> Any:
+    """A DataLoader turns labels of several parts into a list with a column for each part."""
+    if not isinstance(labels, list | tuple) or not labels:
+        return labels
+    if not all(isinstance(_name(part), tuple) and len(part) == rows for part in labels):
+        return [labels] if rows == 1 else labels
+    if len(labels) == rows and not is_collated:
+        raise ValueError(
+            f"groups of {rows} parts in a batch of {rows} rows could be read by rows or by columns; "
+            "give each row one label, such as a string, or give the batch's labels as one array"
+        )
+    return list(zip(*map(_name, labels), strict=True))
 
 
 def encode(labels: TensorLike, numbers: dict[Any, int]) -> Tensor:

@@ -18,15 +18,15 @@ from torchlt._data import rows
 _CPU = torch.device("cpu")
 
 
-def row_hashes(data: rows.Tree, *, finer: bool = False, version: int = 2) -> Tensor:
+def row_hashes(data: rows.Tree, *, length: int | None = None, finer: bool = False, version: int = 2) -> Tensor:
     """An int64 for each row, from its values alone: not its dtype, layout or batch, or the kind of table that holds it.
 
     Numbers count as float32s, so that a row is known again after a cast. ``finer`` hashes what that leaves out.
-    Version 1 has weaker factors, and is in stored posteriors.
+    Version 1 has weaker factors, and is in stored posteriors. With a ``length``, parts with another one are left out.
     """
     total: Tensor | None = None
     first_column = 1
-    for part in _numeric_parts(data):
+    for part in _numeric_parts(data, length):
         width = int(np.prod(part.shape[1:]))
         device = part.device if isinstance(part, Tensor) else _CPU
         columns = torch.arange(first_column, first_column + width, device=device)
@@ -75,9 +75,11 @@ def _sparse_sums(part: Any, factors: Tensor, finer: bool) -> Tensor:
     return factors.new_zeros(part.shape[0]).index_add_(0, places, terms)
 
 
-def _numeric_parts(data: rows.Tree) -> Iterator[Any]:
+def _numeric_parts(data: rows.Tree, length: int | None) -> Iterator[Any]:
     """Every column as numbers, in order."""
-    for leaf in rows.leaves(data):
+    for leaf in rows.leaves(rows.plain(data)):
+        if length is not None and rows.length(leaf) != length:
+            continue
         if is_frame(leaf):
             yield from (_as_numbers(column) for _, column in columns_of(leaf))
         elif rows.length(leaf) is not None:

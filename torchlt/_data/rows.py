@@ -4,6 +4,7 @@ Data is a tree of tuples and mappings. Its leaves are columns with a row for eac
 frames, series, SciPy sparse matrices, or lists. Leaves stay as they came until someone needs numbers.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torchlt._core.inputs import is_frame, is_series
 
 Tree: TypeAlias = Any
-Index: TypeAlias = slice | np.ndarray
+Index: TypeAlias = slice | np.ndarray | Tensor
 
 
 def plain(tree: Tree) -> Tree:
@@ -52,6 +53,12 @@ def length(leaf: Any) -> int | None:
     return len(leaf) if hasattr(leaf, "__len__") and not isinstance(leaf, str | bytes) else None
 
 
+def entries(leaf: Any) -> int:
+    if hasattr(leaf, "shape"):
+        return math.prod(leaf.shape)
+    return sum(map(entries, leaf)) if isinstance(leaf, list) else 1
+
+
 def take(tree: Tree, index: Index) -> Tree:
     """Some rows of every leaf, each in the type that it came in. Only those rows are read from a file."""
     return map_leaves(lambda leaf: _take(leaf, index), tree)
@@ -69,3 +76,8 @@ def _take(leaf: Any, index: Index) -> Any:
     if scipy.sparse.issparse(leaf):
         return leaf.tocsr()[index].asformat(leaf.format)
     return leaf[index] if isinstance(index, slice) else [leaf[row] for row in index.tolist()]
+
+
+def sliceable(leaf: Any) -> Any:
+    """The leaf in a form from which rows can be taken again and again at little cost."""
+    return leaf.tocsr() if scipy.sparse.issparse(leaf) and leaf.format != "csc" else leaf

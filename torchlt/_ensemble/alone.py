@@ -12,7 +12,7 @@ from torchlt._ensemble import optimizers
 from torchlt._ensemble.batches import batch_rows
 from torchlt._ensemble.likeness import state_of
 from torchlt._ensemble.method import Method, reads_loss
-from torchlt._evaluation.predictors import Feed
+from torchlt._evaluation.feed import Feed
 
 
 def train_alone(

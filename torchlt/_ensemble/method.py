@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchlt._core.inputs import TensorLike, as_tensor
-from torchlt._evaluation.predictors import Feed, for_training
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.predictors import for_training
 
 
 class Objective(Protocol):
@@ -75,7 +76,7 @@ class Method:
         """Leave a batch's clipped gradients on the model's parameters, and return its objective."""
         trained = trained_parameters(model)
         model.zero_grad()
-        value = self.loss.objective(feed.predict(inputs.clone()), targets.clone())
+        value = self.loss.objective(feed.predict(inputs), targets.clone())
         value.backward(inputs=trained)
         if self.clip_norm is not None:
             nn.utils.clip_grad_norm_(trained, self.clip_norm, foreach=False)

@@ -1,6 +1,6 @@
 """A rehearsal on throwaway models. It records a step for stacking or finds why it cannot, and measures memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,9 @@ from torchlt._core.random import Bookmark, reseed
 from torchlt._ensemble.likeness import difference, state_of
 from torchlt._ensemble.method import Method, trained_parameters
 from torchlt._ensemble.schedule import Schedule, plain_optimizer, work_out
-from torchlt._evaluation.predictors import Feed, copy_of, evaluating
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.predictors import copy_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OWNERS = ("the model", "the loss", "augment")
@@ -65,11 +67,13 @@ class Rehearsal:
         self.model, self._twin = (self.own(model).to(x.device) for model in (first, second))
         self.roots: list[object] = [method.augment, method.make_scheduler]
         """The user's objects that all trials run."""
+        self.as_taken = self._form_taken(x)
+        """Puts inputs in the form in which the augmentation and the model take them."""
         own_tensors = state_of(self.model).values()
         self._states = {"the model": PythonState([self.model], own_tensors), "augment": PythonState([method.augment])}
         shared = PythonState(self.roots)
         try:
-            x = Feed(self.model).cast(x)
+            x = self.as_taken(x)
             inputs = method.augmented(x)
             self._measure(inputs, y)
             if unlike is not None:
@@ -91,7 +95,7 @@ class Rehearsal:
     def is_random_in_eval(self, x: Tensor) -> bool:
         before = Bookmark(x.device)
         with evaluating(self.model):
-            Feed(self.model).predict(x.clone())
+            Feed(self.model).predict(x)
         self.python.restore()
         return before.has_torch_moved()
 
@@ -100,6 +104,18 @@ class Rehearsal:
         if not self._shares_parts:
             return model
         return copy_of(model, {id(parameter): parameter for parameter in trained_parameters(model)})
+
+    def _form_taken(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """Found on a model of its own, since an attempt that fails halfway may leave its mark."""
+        model = self.own(self.method.new_model()).to(x.device)
+        state = PythonState([model, *self.roots], state_of(model).values())
+        feed = Feed(model)
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                feed.predict(x, lambda batch: model(self.method.augmented(batch)))
+        finally:
+            state.restore()
+        return feed.form_taken((x,))
 
     def _measure(self, inputs: Tensor, y: Tensor) -> None:
         saved: list[int] = []
@@ -111,7 +127,7 @@ class Rehearsal:
             return tensor.detach()
 
         with torch.compiler.set_stance("force_eager"), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-            prediction = Feed(self.model).predict(inputs.clone())
+            prediction = Feed(self.model).predict(inputs)
         loss = self.method.loss.loss_for(prediction, y)
         self.roots.append(loss)
         self._states["the loss"] = PythonState([loss])

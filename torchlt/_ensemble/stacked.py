@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from torchlt._batching import Mapped
 from torchlt._ensemble.likeness import state_of
-from torchlt._evaluation.predictors import Feed, Predictors, is_scalar_linear, linear_coefficients
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.predictors import Predictors, is_scalar_linear, linear_coefficients
 
 
 class Stacked(Predictors):
@@ -22,7 +23,6 @@ class Stacked(Predictors):
         states = [state_of(model) for model in models]
         with torch.no_grad():
             self.state = {name: torch.stack([state[name] for state in states]).to(device) for name in states[0]}
-        self.feed = Feed(self.template)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_predict"}
@@ -51,8 +51,8 @@ class Stacked(Predictors):
     def _outputs(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             rows = x.expand(self.count, *x.shape[1:])
-            return torch.stack([Feed(self[trial]).predict(rows[trial].clone()) for trial in range(self.count)])
-        return self._predict(self.count, [self.feed.cast(x), *self.state.values()])
+            return torch.stack([Feed(self[trial]).predict(rows[trial]) for trial in range(self.count)])
+        return self._predict(self.count, [x.to(next(iter(self.state.values())).device), *self.state.values()])
 
     @cached_property
     def _predict(self) -> Mapped:

@@ -17,7 +17,7 @@ from torchlt._ensemble.probe import Rehearsal
 from torchlt._ensemble.sharing import keep_logs, rehearse, sharing_rehearsals
 from torchlt._ensemble.stacked import Stacked
 from torchlt._ensemble.together import train_together
-from torchlt._evaluation.predictors import Feed, Separate, copy_of, fitting
+from torchlt._evaluation.predictors import Separate, copy_of, fitting
 
 _REHEARSAL_ROWS = 8
 _MODULE_BYTES = 2**16  # the Python objects of a small model, which also stand for the time to build it
@@ -81,9 +81,9 @@ class _Block:
             reseed(derive_seed(0, "weights", index=seed + trial), x.device)
             models.append(method.new_model())
         self.method, self.seed = method, seed
-        self.x, self.y = Feed(models[0]).cast(x, x.device), y
         length = method.batch_length(x.shape[1])
-        self.rehearsal = rehearse(method, self.x[0, :length], y[0, :length], method.total_steps(x.shape[1]))
+        self.rehearsal = rehearse(method, x[0, :length], y[0, :length], method.total_steps(x.shape[1]))
+        self.x, self.y = self.rehearsal.as_taken(x), y
         script, self.obstacle = self.rehearsal.script, self.rehearsal.obstacle
         if script is not None:
             differences = (difference(self.rehearsal.reference, model) for model in models)

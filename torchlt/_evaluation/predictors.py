@@ -2,20 +2,18 @@
 
 import copy
 import functools
-import itertools
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, Generic, TypeAlias, TypeVar
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchlt._core.inputs import TensorLike, as_tensor
+from torchlt._evaluation.feed import Feed, Model
+from torchlt._evaluation.modes import evaluating
 
-Model: TypeAlias = Callable[[Tensor], TensorLike]
-"""An ``nn.Module``, or any callable from a batch of inputs to a prediction for each."""
 M = TypeVar("M", bound=Model)
 
 
@@ -76,10 +74,10 @@ class Separate(Predictors, Generic[M]):
         return self.models[trial]
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = []  # each model gets a copy, which it may change in place
+        outputs = []
         for model, rows in zip(self.models, x, strict=True):
             with evaluating(model):
-                outputs.append(Feed(model).predict(rows.clone()).to(x.device))
+                outputs.append(Feed(model).predict(rows).to(x.device))
         return torch.stack(outputs)
 
     def affine(self) -> tuple[Tensor, Tensor] | None:
@@ -106,72 +104,6 @@ def linear_coefficients(states: Sequence[dict[str, Tensor]]) -> tuple[Tensor, Te
     return weight, torch.cat([state["bias"].detach().flatten() for state in states])
 
 
-class Feed:
-    """Hands data to a model on its device and in its dtype. A plain callable gets the data as it is."""
-
-    def __init__(self, model: Model) -> None:
-        if not callable(model) or isinstance(model, type):
-            raise TypeError(f"model must be an nn.Module or a callable from inputs to predictions, got {model!r}")
-        uncompiled = getattr(model, "_orig_mod", model)
-        if isinstance(uncompiled, nn.parallel.DistributedDataParallel):  # its forward is a collective call
-            model = uncompiled.module
-        self.model, self.module = model, (module := _owner(model))
-        tensors = [] if module is None else itertools.chain(module.parameters(), module.buffers())
-        first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-        self.device: torch.device | None = None if first is None else first.device
-        self.dtype: torch.dtype | None = None if first is None else first.dtype
-        layers = [] if module is None else list(module.modules())
-        self.takes_indices = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
-        leaf = next((layer for layer in layers if not layer._modules), None)
-        self.takes_column = isinstance(leaf, nn.Linear) and leaf.in_features == 1
-
-    def cast(self, x: Tensor, device: torch.device | None = None) -> Tensor:
-        keeps_dtype = self.takes_indices and not x.is_floating_point()
-        return x.to(device=device or self.device, dtype=torch.int64 if keeps_dtype else self.dtype)
-
-    def predict(self, x: Tensor, stand_in: Model | None = None) -> Tensor:
-        x, model = self.cast(x), self.model if stand_in is None else stand_in
-        output = as_tensor(model(x[:, None] if self.takes_column and x.ndim == 1 else x), "the model's output")
-        if output.ndim == 0 and len(x) == 1:  # a model that ends in squeeze()
-            output = output[None]
-        if output.shape[:1] != x.shape[:1]:
-            raise ValueError(
-                f"the model must give a row for each example, got shape {tuple(output.shape)} "
-                f"for inputs of shape {tuple(x.shape)}"
-            )
-        return output
-
-
-def _owner(model: Model) -> nn.Module | None:
-    """The module behind a model or one of its methods."""
-    owner = getattr(model, "__self__", model)
-    return owner if isinstance(owner, nn.Module) else None
-
-
-@contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Put a model in eval mode, and afterwards give each submodule the mode that it had.
-
-    A plain callable may hide modules, as ``lambda x: net(x).sigmoid()`` does. Those are caught as they are called.
-    """
-    with ExitStack() as restore:
-
-        def switch(module: nn.Module) -> None:
-            restore.callback(_restore_modes, [(part, part.training) for part in module.modules()])
-            module.eval()
-
-        def switch_on_call(module: nn.Module, args: object) -> None:
-            if module.training and threading.get_ident() == thread:
-                switch(module)
-
-        thread, owner = threading.get_ident(), _owner(model)
-        if owner is None:
-            restore.enter_context(nn.modules.module.register_module_forward_pre_hook(switch_on_call))
-        else:
-            switch(owner)
-        yield
-
-
 @contextmanager
 def fitting(device: torch.device) -> Iterator[None]:
     """Gradients on and autocast off, whatever the caller is in."""
@@ -195,9 +127,3 @@ def copy_of(model: nn.Module, shared: Mapping[int, Tensor] | None = None) -> nn.
 def for_training(model: nn.Module) -> nn.Module:
     """Switch a model in eval mode to training. One in training mode keeps any parts that it has frozen in eval mode."""
     return model if model.training else model.train()
-
-
-def _restore_modes(modes: Sequence[tuple[nn.Module, bool]]) -> None:
-    for module, training in modes:  # parents come first
-        if module.training != training:
-            module.train(training)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from torchlt._evaluation.predictors import Feed
+from torchlt._evaluation.feed import Feed
 
 _SCRIPTED_NAMES = ("RNN", "LSTM", "GRU")
 

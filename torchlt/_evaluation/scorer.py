@@ -2,63 +2,20 @@
 
 import copy
 import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from torchlt import losses
 from torchlt._core.inputs import as_tensor, drop_column
 from torchlt._elementwise import is_eager, working_dtype
 from torchlt._evaluation.late_checks import LateChecks
-from torchlt.likelihoods.internal import ElementwiseLikelihood
+from torchlt._evaluation.traits import MODULE_OF_FUNCTION, Loss, Traits, standard_form, traits_of
 
-Loss: TypeAlias = Callable[[Tensor, Tensor], Any]
-"""One of ours, one of torch's, or a callable (prediction, target) -> a value for each example."""
-
-# torch's versions of these are wrong in the tails, accept labels of ±1, or stop a whole card at one NaN.
-_ELEMENTWISE_REPLACEMENTS: dict[type, type] = {
-    nn.MSELoss: losses.MSELoss,
-    nn.L1Loss: losses.L1Loss,
-    nn.PoissonNLLLoss: losses.PoissonNLLLoss,
-    nn.BCELoss: losses.BCELoss,
-    nn.BCEWithLogitsLoss: losses.BCEWithLogitsLoss,
-}
-_REPLACEMENTS = _ELEMENTWISE_REPLACEMENTS | {nn.CrossEntropyLoss: losses.CrossEntropyLoss}
-_MODULE_OF_FUNCTION: dict[Any, type] = {
-    functional.mse_loss: losses.MSELoss,
-    losses.mse_loss: losses.MSELoss,
-    functional.binary_cross_entropy: losses.BCELoss,
-    losses.binary_cross_entropy: losses.BCELoss,
-    functional.binary_cross_entropy_with_logits: losses.BCEWithLogitsLoss,
-    losses.binary_cross_entropy_with_logits: losses.BCEWithLogitsLoss,
-    functional.l1_loss: losses.L1Loss,
-    losses.l1_loss: losses.L1Loss,
-    functional.poisson_nll_loss: losses.PoissonNLLLoss,
-    losses.poisson_nll_loss: losses.PoissonNLLLoss,
-    functional.smooth_l1_loss: nn.SmoothL1Loss,
-    functional.huber_loss: nn.HuberLoss,
-    functional.cross_entropy: losses.CrossEntropyLoss,
-    losses.cross_entropy: losses.CrossEntropyLoss,
-    functional.nll_loss: nn.NLLLoss,
-    functional.kl_div: nn.KLDivLoss,
-}
-_WEIGHS_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-_TAKES_CLASS_NUMBERS = (*_WEIGHS_CLASSES, nn.MultiMarginLoss)
-_TAKES_SIGNS = (nn.SoftMarginLoss, nn.HingeEmbeddingLoss)
-_ELEMENTWISE = (
-    *_ELEMENTWISE_REPLACEMENTS,
-    losses.LpLoss,
-    losses.LargeDeviationLoss,
-    losses.KLLoss,
-    nn.SmoothL1Loss,
-    nn.HuberLoss,
-    nn.SoftMarginLoss,
-    nn.KLDivLoss,
-)
+_NEGLIGIBLE = 1e-6
 
 
 class Scorer:
@@ -68,18 +25,23 @@ class Scorer:
     """
 
     _checks: LateChecks | None = None
+    _predicted: Tensor | None = None
 
     def __init__(self, loss: Loss, checks: LateChecks | None = None) -> None:
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a loss module such as MSELoss(), or a callable, got {loss!r}")
-        self.loss = _standard_form(loss)
+        self.loss = standard_form(loss)
         self._checks = checks
-        weighs_outputs = isinstance(self.loss, partial) and self.loss.func in _MODULE_OF_FUNCTION
+        weighs_outputs = isinstance(self.loss, partial) and self.loss.func in MODULE_OF_FUNCTION
         self._weights: Tensor | None = self.loss.keywords.get("weight") if weighs_outputs else None  # type: ignore[attr-defined]
         self.sees_batches = not isinstance(self.loss, nn.Module) or any(buffer.ndim > 1 for buffer in self._buffers())
         """Whether the loss may count on the caller's own batches, as weights of a batch's shape do."""
         self._labels = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._variants: dict[tuple[object, ...], Loss] = {}
+
+    @cached_property
+    def traits(self) -> Traits:
+        return traits_of(self.loss)
 
     def description(self) -> str | None:
         """The loss as text that another process would repeat. A function has none."""
@@ -87,15 +49,15 @@ class Scorer:
 
     def check_target(self, target: Tensor) -> None:
         """Refuse targets that the loss cannot take. Under vmap or on a card, the loss itself could only give NaN."""
-        if self._checks is not None and _can_be_checked_late(self.loss):
+        if self._checks is not None and self._can_be_checked_late():
             self._checks.run(self._check_now, target)
         else:
             self._check_now(target)
 
     def _check_now(self, target: Tensor) -> None:
-        if isinstance(self.loss, losses.ZeroOneLoss):  # whether −1 is a class depends on the other batches too
+        if self.traits.decides:  # whether −1 is a class depends on the other batches too
             target = self._labels = torch.cat([self._labels, target.unique().cpu()]).unique()
-        if isinstance(self.loss, _TAKES_SIGNS) and (target.double().abs() != 1).any():
+        if self.traits.takes_signs and (target.double().abs() != 1).any():
             raise ValueError(f"{type(self.loss).__name__} needs labels of ±1; recode 0 and 1 as 2 * target - 1")
         if hasattr(self.loss, "check_target"):
             self.loss.check_target(target)
@@ -104,8 +66,12 @@ class Scorer:
         """Each example's loss and, where examples count unequally, its mass: the risk is Σ losses / Σ masses."""
         prediction, target = self._align(prediction, target)
         unreduced: Any = self._variant("none", prediction)
-        values = as_tensor(unreduced(prediction, target), "the loss's output")
-        if values.shape == target.shape[:1] and not isinstance(self.loss, _WEIGHS_CLASSES) and self._weights is None:
+        values = as_tensor(self._applied(unreduced, prediction, target), "the loss's output")
+        ignored = (
+            getattr(self.loss, "ignore_index", None) if self.traits.scores_classes or self.traits.decides else None
+        )
+        is_counted_by_class = ignored is not None and (self.traits.decides or target.ndim < prediction.ndim)
+        if values.shape == target.shape[:1] and not is_counted_by_class and self._weights is None:
             return values, None
         trailing = {(), (1,), prediction.shape[1:], target.shape[1:], prediction.shape[1:-1], prediction.shape[2:]}
         if values.shape[:1] != target.shape[:1] or values.shape[1:] not in trailing:
@@ -114,13 +80,14 @@ class Scorer:
                 f"{tuple(prediction.shape)} and target {tuple(target.shape)}; leave out its mean or sum"
             )
         rows = values.reshape(len(values), -1).to(working_dtype(values.dtype))
-        if isinstance(self.loss, _WEIGHS_CLASSES) and target.ndim < prediction.ndim:
-            counted = target != self.loss.ignore_index
-            masses = counted if unreduced.weight is None else unreduced.weight.to(rows)[target * counted] * counted
+        if is_counted_by_class:
+            masses = counted = target.long() != ignored
+            if self.traits.weighs_classes and unreduced.weight is not None:
+                masses = unreduced.weight.to(rows)[target * counted] * counted
             return rows.sum(1), masses.reshape(len(rows), -1).sum(1)
         if self._weights is not None:
             return rows.sum(1), self._weights.expand_as(values).reshape(len(rows), -1).sum(1)
-        if isinstance(self.loss, nn.KLDivLoss):  # the divergence is the sum of these terms
+        if self.traits.sums_outputs:
             return rows.sum(1), None
         return (rows[:, 0] if rows.shape[1] == 1 else rows.mean(1)), None
 
@@ -132,29 +99,72 @@ class Scorer:
     def objective(self, prediction: Tensor, target: Tensor) -> Tensor:
         """What a training loop would minimise: the loss under its own reduction, or else its mean."""
         prediction, target = self._align(prediction, target)
-        value: Tensor = self._variant(None, prediction)(prediction, target)
+        value: Tensor = self._applied(self._variant(None, prediction), prediction, target)
         return value.mean() if value.ndim else value
 
     def loss_for(self, prediction: Tensor, target: Tensor) -> Loss:
         """The very object that `objective` calls, which holds any state that the loss keeps."""
         return self._variant(None, self._align(prediction, target)[0])
 
+    def note_labels(self, prediction: Tensor, target: Tensor) -> None:
+        """Keep track of which labels a stream's predictions have, for `reads_minus_one_as_zero`."""
+        is_signed_integer = not prediction.is_floating_point() and prediction.dtype.is_signed
+        if (
+            self.traits.decides
+            and self.traits.scores_classes
+            and is_signed_integer
+            and prediction.numel() == target.numel()
+        ):
+            seen = torch.stack([(prediction == -1).any(), (prediction == 1).any(), (prediction.abs() != 1).any()])
+            self._predicted = seen if self._predicted is None else seen | self._predicted.to(seen.device)
+
+    def reads_minus_one_as_zero(self) -> bool:
+        """Whether predictions of ±1 met targets of 0 and 1. A −1 that may be no class at all is refused."""
+        has_minus_one, has_one, has_others = (False,) * 3 if self._predicted is None else self._predicted.tolist()
+        if not has_minus_one or not (has_others or (self._labels == 0).any()):
+            return False
+        if has_others or not has_one:
+            raise ValueError(
+                "the model predicts −1, which is a class only among labels of ±1. If it means no answer, give a class "
+                "number that no target has; if it means class 0, give 0"
+            )
+        return True
+
+    def _applied(self, loss: Loss, prediction: Tensor, target: Tensor) -> Any:
+        """Call the loss. One of the user's that cannot take float64 gets float32, if the targets lose nothing by it."""
+        try:
+            return loss(prediction, target)
+        except RuntimeError:
+            if prediction.dtype != torch.float64 or target.dtype not in (torch.float64, torch.int64):
+                raise
+            if (target.double() - target.float()).abs().max() > _NEGLIGIBLE * (target.max() - target.min()):
+                raise
+            with suppress(RuntimeError):
+                return loss(prediction.float(), target.float() if target.is_floating_point() else target)
+            raise
+
+    def _can_be_checked_late(self) -> bool:
+        """Our losses run safely on bad targets, and check each by itself. A user's may guard an index, or a shape."""
+        checker = self.loss.likelihood if type(self.loss) is losses.NegativeLogLikelihood else self.loss
+        library = type(checker).__module__.partition(".")[0]
+        return (
+            hasattr(checker, "check_target") if library == "torchlt" else library == "torch" and self.traits.takes_signs
+        )
+
     def _buffers(self) -> list[Tensor]:
         return list(self.loss.buffers()) if isinstance(self.loss, nn.Module) else []
 
     def _align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         target = target.to(prediction.device)
-        if isinstance(self.loss, _ELEMENTWISE) and prediction.shape == (*target.shape, 1) and target.ndim == 1:
+        if self.traits.elementwise and prediction.shape == (*target.shape, 1) and target.ndim == 1:
             target = target[:, None]  # the loss's weights may have the output's shape
         elif prediction.shape != target.shape:
             prediction, target = drop_column(prediction), drop_column(target)
-        if isinstance(self.loss, losses.ZeroOneLoss):
+        if self.traits.decides:
             return prediction, target
-        elementwise = isinstance(self.loss, _ELEMENTWISE) or _has_elementwise_likelihood(self.loss)
-        if isinstance(self.loss, losses.LpLoss | losses.LargeDeviationLoss) and self.loss.dim in (0, -prediction.ndim):
-            raise ValueError(
-                f"dim={self.loss.dim} of predictions {tuple(prediction.shape)} runs over examples, not a vector"
-            )
+        elementwise = self.traits.elementwise
+        if elementwise and (dim := getattr(self.loss, "dim", None)) in (0, -prediction.ndim):
+            raise ValueError(f"dim={dim} of predictions {tuple(prediction.shape)} runs over examples, not a vector")
         if elementwise and prediction.shape != target.shape:
             raise ValueError(
                 f"{type(self.loss).__name__} needs a target for each output, got predictions of shape "
@@ -164,12 +174,16 @@ class Scorer:
             prediction = prediction.to(working_dtype(prediction.dtype))
         elif elementwise:
             prediction = prediction.double()
-        if isinstance(self.loss, nn.CrossEntropyLoss) and target.shape == prediction.shape:  # one-hot rows
+        if self.traits.weighs_classes and target.shape == prediction.shape:  # one-hot rows
             return prediction, target.to(prediction.dtype)
-        if isinstance(self.loss, _TAKES_CLASS_NUMBERS) and target.ndim < prediction.ndim:
+        if self.traits.scores_classes and target.ndim < prediction.ndim:
             return prediction, self._class_numbers(target)
         if prediction.is_floating_point() and (elementwise or target.is_floating_point()):
-            return prediction, target.to(prediction.dtype)
+            is_label = self.traits.formula == "binary log" and not target.is_floating_point()
+            dtype = prediction.dtype if is_label else _holding_both(prediction, target)
+            return prediction.to(dtype), target.to(dtype)
+        if prediction.is_floating_point() and prediction.shape == target.shape:  # torch would round integers to meet it
+            prediction = prediction.to(_holding_both(prediction, target))
         # Narrow integers would wrap around in a callable's arithmetic.
         return prediction, target if target.is_floating_point() or target.dtype == torch.bool else target.long()
 
@@ -203,32 +217,10 @@ class Scorer:
         return self._variants[key]
 
 
-def _can_be_checked_late(loss: Loss) -> bool:
-    """Our losses run safely on bad targets, and check each by itself. A user's check may guard an index, or a shape."""
-    checker = loss.likelihood if type(loss) is losses.NegativeLogLikelihood else loss
-    is_ours = type(checker).__module__.startswith("torchlt.")
-    return type(loss) in _TAKES_SIGNS or (is_ours and hasattr(checker, "check_target"))
-
-
-def _has_elementwise_likelihood(loss: Loss) -> bool:
-    return (
-        isinstance(loss, losses.NegativeLogLikelihood)
-        and isinstance(loss.likelihood, ElementwiseLikelihood)
-        and not loss.likelihood.takes_vectors
-    )
-
-
-def _standard_form(loss: Loss) -> Loss:
-    """Known functions as modules, and torch's modules as ours where we have them."""
-    function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
-    if inspect.isfunction(function) and function in _MODULE_OF_FUNCTION:
-        module = _MODULE_OF_FUNCTION[function]
-        if keywords.keys() <= inspect.signature(module).parameters.keys():
-            loss = module(**keywords)
-    if ours := _REPLACEMENTS.get(type(loss)):
-        loss = copy.copy(loss)
-        loss.__class__ = ours
-    return loss
+def _holding_both(prediction: Tensor, target: Tensor) -> torch.dtype:
+    """A float dtype that rounds neither."""
+    is_exact_in_float32 = target.itemsize <= (4 if target.is_floating_point() else 2)
+    return prediction.dtype if is_exact_in_float32 else torch.float64
 
 
 def _placed(module: nn.Module, like: Tensor) -> nn.Module:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchlt._core.inputs import TensorLike
 from torchlt._evaluation.predictors import Feed, Predictors, evaluating
@@ -30,11 +30,11 @@ def design_matrix(x: Tensor, features: Features) -> Tensor:
 
 def _mapped(feed: Feed, rows: Tensor) -> Tensor:
     """Rows of many samples share a call, so statistics of the batch would leak between samples and to test points."""
-    rows = rows if rows.is_floating_point() or feed.takes_indices else rows.double()  # powers of integers would wrap
+    rows = rows if rows.is_floating_point() or _takes_indices(feed) else rows.double()  # powers of integers would wrap
     if len(rows) <= _CHECKED_ROWS:
-        return feed.predict(rows.clone())
-    alone = feed.predict(rows[:_CHECKED_ROWS].clone()).reshape(_CHECKED_ROWS, -1).to(torch.float64, copy=True)
-    mapped = feed.predict(rows.clone())
+        return feed.predict(rows)
+    alone = feed.predict(rows[:_CHECKED_ROWS]).reshape(_CHECKED_ROWS, -1).to(torch.float64, copy=True)
+    mapped = feed.predict(rows)
     among = mapped.reshape(len(rows), -1)[:64].double()
     sizes = among.nan_to_num(0.0, 0.0, 0.0).abs().amax(0)
     leeway, among = 0.02 * sizes + 1e-5 * sizes.max(), among[:_CHECKED_ROWS]
@@ -44,6 +44,11 @@ def _mapped(feed: Feed, rows: Tensor) -> Tensor:
             "fit any scaler beforehand and draw random weights once, or use a pipeline in learners.Sklearn"
         )
     return mapped
+
+
+def _takes_indices(feed: Feed) -> bool:
+    layers = [] if feed.module is None else feed.module.modules()
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
 
 
 def _changed_rows(first: Tensor, second: Tensor, leeway: Tensor) -> int:

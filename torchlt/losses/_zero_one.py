@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchlt._core.inputs import as_integer
 from torchlt._elementwise import can_check, check_reduction, loss_shape, reduce
 
 
@@ -19,27 +20,48 @@ class ZeroOneLoss(torch.nn.Module):
 
     Labels are class numbers from 0, booleans, or ±1.
 
+    Args:
+        threshold: Where a lone score turns positive.
+        ignore_index: A target that does not count, such as the −100 of a padded token. Its loss is 0.
+        top: With class scores, how many of the greatest may hold the right class.
+        reduction: ``"mean"`` over the targets that count, ``"sum"`` or ``"none"``.
+
     >>> ZeroOneLoss(threshold=0.0)(torch.tensor([2.0, -1.0, 0.5, -3.0]), torch.tensor([1, -1, -1, -1]))
     tensor(0.2500)
     """
 
-    def __init__(self, threshold: float | None = None, *, reduction: str = "mean") -> None:
+    ignore_index: int | None = None
+    top = 1
+
+    def __init__(
+        self, threshold: float | None = None, *, ignore_index: int | None = None, top: int = 1, reduction: str = "mean"
+    ) -> None:
         super().__init__()
         if threshold is not None and math.isnan(threshold):
             raise ValueError("threshold must be a number or None, got nan")
         self.threshold = None if threshold is None else float(threshold)
+        self.ignore_index = None if ignore_index is None else as_integer(ignore_index, "ignore_index", -(2**63))
+        self.top = as_integer(top, "top")
         self.reduction = check_reduction(reduction)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         decision, unknown, classes = self.decide(prediction, target)
-        label, invalid = _class_numbers(target, classes, "target")
+        label, invalid = _class_numbers(self._without_ignored(target), classes, "target")
+        wrong = decision != label if self.top == 1 else _rank_of(label, prediction.detach()) >= self.top
         dtype = torch.float64 if prediction.dtype == torch.float64 else torch.float32
-        return reduce((decision != label).to(dtype).masked_fill(unknown | invalid, torch.nan), self.reduction)
+        values = wrong.to(dtype).masked_fill(unknown | invalid, torch.nan)
+        if self.ignore_index is None:
+            return reduce(values, self.reduction)
+        counted = target.double() != self.ignore_index
+        values = torch.where(counted, values, 0.0)
+        return values.sum() / counted.sum() if self.reduction == "mean" else reduce(values, self.reduction)
 
     def decide(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor, float]:
         """The predicted classes, in the target's shape, where they are unknown, and how many classes there can be."""
         if not _holds_class_scores(prediction, target):
             loss_shape(prediction, target)
+            if self.top > 1:
+                raise ValueError(f"top={self.top} needs a score for each class, got shape {tuple(prediction.shape)}")
             return self._decide(prediction.detach())
         if self.threshold is not None:
             raise ValueError(
@@ -47,10 +69,24 @@ class ZeroOneLoss(torch.nn.Module):
                 f"{tuple(target.shape)}; leave it out for class scores"
             )
         best, decision = prediction.detach().max(1)
-        return decision, best.isnan(), prediction.shape[1]
+        if prediction.dtype != torch.bool:
+            return decision, best.isnan(), prediction.shape[1]
+        is_set = prediction.sum(1) != 1
+        if can_check([is_set]) and is_set.any():
+            raise ValueError(
+                "these booleans name several classes for an example, or none, so they are sets and not decisions; "
+                "to count the misses of sets, use loss=lambda sets, y: ~sets.gather(1, y[:, None])"
+            )
+        return decision, is_set, prediction.shape[1]
 
     def check_target(self, target: Tensor) -> None:
-        _class_numbers(target, math.inf if self.threshold is None else 2, "target", may_wait=True)
+        _class_numbers(
+            self._without_ignored(target), math.inf if self.threshold is None else 2, "target", may_wait=True
+        )
+
+    def _without_ignored(self, target: Tensor) -> Tensor:
+        """Ignored targets as 1, which every coding has."""
+        return target if self.ignore_index is None else target.masked_fill(target.double() == self.ignore_index, 1)
 
     def _decide(self, prediction: Tensor) -> tuple[Tensor, Tensor, float]:
         if prediction.dtype == torch.bool:
@@ -67,7 +103,17 @@ class ZeroOneLoss(torch.nn.Module):
         return *_class_numbers(prediction, math.inf, "prediction"), math.inf
 
     def extra_repr(self) -> str:
-        return f"threshold={self.threshold}"
+        ignored = "" if self.ignore_index is None else f", ignore_index={self.ignore_index}"
+        top = "" if self.top == 1 else f", top={self.top}"
+        return f"threshold={self.threshold}{ignored}{top}"
+
+
+def _rank_of(label: Tensor, scores: Tensor) -> Tensor:
+    """How many classes come before the label's. Of equal scores the first does, as in argmax."""
+    label = label.long().clamp(max=scores.shape[1] - 1)[:, None]
+    own = scores.gather(1, label)
+    classes = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (scores.ndim - 2))
+    return ((scores > own) | ((scores == own) & (classes < label))).sum(1)
 
 
 def _holds_class_scores(prediction: Tensor, target: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +10,15 @@ from torch import Tensor
 from torchlt import bounds
 from torchlt._core.inputs import as_integer, drop_column
 from torchlt._core.progress import progress_bar
-from torchlt._core.random import derive_seed, seeded
-from torchlt._data.batches import Data, require_examples
+from torchlt._core.random import Bookmark, derive_seed, preserved_state, seeded
+from torchlt._data.batches import Data, Target, require_examples
 from torchlt._data.hashes import row_hashes
-from torchlt._data.loaders import Reader
-from torchlt._data.transfer import sent
+from torchlt._data.reader import Reader
 from torchlt._elementwise import can_check
+from torchlt._evaluation.feed import sent
 from torchlt._evaluation.late_checks import LateChecks
-from torchlt._evaluation.predictors import evaluating
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.outputs import numbers_or_text
 from torchlt._evaluation.scorer import Scorer
 from torchlt.losses import ZeroOneLoss
 from torchlt.pacbayes._posterior import GaussianPosterior
@@ -35,15 +37,15 @@ def class_scores(scores: Tensor) -> Tensor:
     return torch.stack([torch.zeros_like(scores), scores], 1) if scores.ndim == 1 else scores
 
 
-def _scores_and_labels(posterior: GaussianPosterior, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    scores = class_scores(posterior(x))
+def _scores_and_labels(output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    scores = class_scores(output)
     y = drop_column(y).to(scores.device)
     if y.shape != scores.shape[:1]:
         raise ValueError(f"y must hold one class number for each of {len(scores)} examples, got shape {tuple(y.shape)}")
     return scores, y
 
 
-def objective(posterior: GaussianPosterior, x: Tensor, y: Tensor, n: int, *, delta: float = 0.05) -> Tensor:
+def objective(posterior: GaussianPosterior, x: Any, y: Tensor, n: int, *, delta: float = 0.05) -> Tensor:
     """The bound that ``n`` examples would give at this batch's error rate, with the gradient of a smooth stand-in.
 
     The stand-in is 1 − pᵃ, for the right class's softmax probability p once the scores are standardised. Like the
@@ -51,7 +53,7 @@ def objective(posterior: GaussianPosterior, x: Tensor, y: Tensor, n: int, *, del
 
     On a card it reads no value, so a bad label or a NaN output gives NaN, and `certify` then names the cause.
     """
-    scores, y = _scores_and_labels(posterior, x, y)
+    scores, y = _scores_and_labels(posterior(x), y)
     error = ZeroOneLoss()(scores, y).double()
     labels = y.long().clamp(0, scores.shape[1] - 1)  # an index out of range would stop a card
     centred = scores - scores.mean(1, keepdim=True)
@@ -64,13 +66,26 @@ def objective(posterior: GaussianPosterior, x: Tensor, y: Tensor, n: int, *, del
     return bound(rate, n, posterior.divergence(), delta)
 
 
+def class_numbers(labels: Any, classes: list[str] | None) -> Tensor:
+    """Labels as numbers. Text is looked up in ``classes``."""
+    given = numbers_or_text(labels, "y")
+    if isinstance(given, Tensor):
+        return given
+    numbers = {label: number for number, label in enumerate(classes or ())}
+    if unknown := set(given) - numbers.keys():
+        raise ValueError(f"y has the label {unknown.pop()!r}, and the posterior's classes are {classes or 'numbers'}")
+    return torch.tensor([numbers[label] for label in given], device="cpu")
+
+
 def count_errors(
-    posterior: GaussianPosterior, data: Data, passes: int = 1, batch_size: int | None = None, progress: bool = False
+    posterior: GaussianPosterior, reader: Reader, seed: int, passes: int = 1, progress: bool = False
 ) -> tuple[int, int]:
     """The errors and the examples. Each example gets its own draw of the weights in each pass."""
     device = posterior.widths.device
     total = torch.zeros((), device=device, dtype=torch.float64)
     n = 0
+    with seeded(seed, device):
+        weight_draws = Bookmark(device)
 
     def refuse_prior_rows(marks: Tensor) -> None:
         if torch.isin(marks.cpu(), posterior.history["marks"].cpu()).any():
@@ -81,15 +96,19 @@ def count_errors(
 
     with torch.no_grad(), evaluating(posterior), LateChecks() as checks, progress_bar(None, "example", progress) as bar:
         scorer = Scorer(ZeroOneLoss(), checks)
-        for x, y in Reader(data, batch_size):
+        for batch in reader.read():
             if posterior.history["marks"] is not None:
-                checks.run(refuse_prior_rows, row_hashes(x, version=posterior.history.get("hashes", 1)))
+                checks.run(refuse_prior_rows, row_hashes(batch.inputs, version=posterior.history.get("hashes", 1)))
+            y = class_numbers(batch.target, posterior.classes)
             scorer.check_target(y)
-            batch = sent(x, device, data), sent(y, device, data)
-            for _ in range(passes):
-                total += scorer.per_example(*_scores_and_labels(posterior, *batch))[0].sum()
-            n += len(x)
-            bar.update(len(x))
+            y = sent(y, device)
+            with preserved_state(device):  # the data goes on drawing from the user's generators
+                weight_draws.go_back()
+                for _ in range(passes):
+                    total += scorer.per_example(*_scores_and_labels(posterior(*batch.inputs), y))[0].sum()
+                weight_draws = Bookmark(device)
+            n += batch.length
+            bar.update(batch.length)
     require_examples(n)
     errors = total.item()
     if math.isnan(errors):
@@ -105,6 +124,7 @@ def certify(
     passes: int = 5,
     candidates: int = 1,
     seed: int | None = None,
+    target: Target = None,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Certificate:
@@ -114,14 +134,15 @@ def certify(
     `bounds.pac_bayes` takes the rest. ``candidates`` counts every prior, and every call of this function, tried on
     this data, beyond those of `fit`.
     The draws use fresh entropy; a ``seed`` repeats them. The result is also kept as ``.certificate``.
+    ``data``, ``target`` and ``batch_size`` are as in `risk.empirical_risk`.
     """
     if not isinstance(posterior, GaussianPosterior):
         raise TypeError(f"posterior must be a GaussianPosterior, got {type(posterior).__name__}; see risk.certify")
     delta, passes, candidates = read_delta(delta), as_integer(passes, "passes"), as_integer(candidates, "candidates")
     candidates *= posterior.history["priors"]
     seed = secrets.randbits(53) if seed is None else as_integer(seed, "seed", 0)
-    with seeded(derive_seed(seed, "weights"), posterior.widths.device):
-        errors, n = count_errors(posterior, data, passes, batch_size, progress)
+    reader = Reader(data, target=target, batch_size=batch_size, independent=True)
+    errors, n = count_errors(posterior, reader, derive_seed(seed, "weights"), passes, progress)
     each, rate = delta / candidates, errors / (n * passes)
     with torch.no_grad():
         divergence = posterior.divergence().item()

@@ -5,6 +5,7 @@ place. Each matrix is first handed over as a stand-in that allows exactly that. 
 starts again with that matrix drawn in full.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +16,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from torchlt._data import rows
+from torchlt._evaluation.outputs import Output, picked
+
+_SWAPPING = threading.RLock()  # two threads must not swap one network's weights at once
 _DESCRIPTIONS = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")} | {
     Tensor.size,
     Tensor.dim,
@@ -84,7 +89,23 @@ def _holding(network: nn.Module, state: dict[int, Tensor]) -> Iterator[None]:
             table.update(original)
 
 
-def run_once(network: nn.Module, laws: dict[str, Normal], x: Tensor) -> Tensor:
+class Arguments(NamedTuple):
+    """A call of the network on ``length`` examples."""
+
+    tree: tuple[tuple[Any, ...], dict[str, Any]]
+    length: int
+
+    def rows(self, first: int, end: int) -> "Arguments":
+        """A copy of some examples, which the network may change."""
+
+        def cut(leaf: Any) -> Any:
+            part = leaf[first:end] if rows.length(leaf) == self.length else leaf
+            return part.clone() if isinstance(part, Tensor) else part
+
+        return Arguments(rows.map_leaves(cut, self.tree), min(end, self.length) - first)
+
+
+def run_once(network: nn.Module, choice: Output, laws: dict[str, Normal], x: Arguments) -> Tensor:
     """The output on x under one draw of the weights; matrices that stay undrawn get a draw for each row of x."""
     # Copies of the buffers, so that nothing is learnt from the data but the posterior.
     state = {id(buffer): buffer.clone() for buffer in network.buffers()}
@@ -94,34 +115,41 @@ def run_once(network: nn.Module, laws: dict[str, Normal], x: Tensor) -> Tensor:
             state[id(parameter)] = parameter.detach()
         elif law.variance is None:
             state[id(parameter)] = law.mean + law.std * torch.randn(
-                law.mean.shape, dtype=law.mean.dtype, device=x.device
+                law.mean.shape, dtype=law.mean.dtype, device=law.mean.device
             )
         else:
-            blank = torch.full((), torch.nan, dtype=law.mean.dtype, device=x.device).expand(law.mean.shape)
+            blank = torch.full((), torch.nan, dtype=law.mean.dtype, device=law.mean.device).expand(law.mean.shape)
             state[id(parameter)] = weight = blank.as_subclass(_Undrawn)
-            weight.label, weight.law, weight.vectors, weight.used = name, law, len(x), False
+            weight.label, weight.law, weight.vectors, weight.used = name, law, x.length, False
             stand_ins.append(weight)
-    with _holding(network, state), _NoOtherWeights():
-        output: Tensor = network(x)
+    args, kwargs = x.tree
+    with _SWAPPING, _holding(network, state), _NoOtherWeights():
+        output = picked(network(*args, **kwargs), choice)
     if unused := [weight.label for weight in stand_ins if not weight.used]:
         raise MustDraw(*unused)
     if not isinstance(output, Tensor):
         raise TypeError(f"the network must return a tensor of scores, got {type(output).__name__}")
-    return output if output.shape[:1] == x.shape[:1] and output.ndim <= 2 else _one_row(output, x)
+    return output if output.shape[:1] == (x.length,) and output.ndim <= 2 else _one_row(output, x.length)
 
 
-def _one_row(output: Tensor, x: Tensor) -> Tensor:
-    if len(x) > 1 or output.squeeze().ndim > 1:
+def _one_row(output: Tensor, length: int) -> Tensor:
+    if length > 1 or output.squeeze().ndim > 1:
         raise ValueError(
             f"the network must give one score, or a score for each class, for each example; got shape "
-            f"{tuple(output.shape)} for inputs of shape {tuple(x.shape)}"
+            f"{tuple(output.shape)} for {length} examples"
         )
     return output.squeeze()[None]  # a network that ends in squeeze()
 
 
-def for_each_example(run: Callable[[Tensor], Tensor], x: Tensor, *, vectorised: bool) -> Tensor:
+def for_each_example(run: Callable[[Arguments], Tensor], x: Arguments, *, vectorised: bool) -> Tensor:
     """Each example goes through alone, so it has its own draw and cannot affect another."""
-    if vectorised:
-        outputs: Tensor = torch.vmap(lambda row: run(row[None])[0], randomness="different")(x)
-        return outputs
-    return torch.cat([run(row) for row in x.split(1)])
+    columns = [leaf for leaf in rows.leaves(x.tree) if rows.length(leaf) == x.length]
+    if not vectorised or not all(isinstance(column, Tensor) for column in columns):
+        return torch.cat([run(x.rows(row, row + 1)) for row in range(x.length)])
+
+    def run_row(*entries: Tensor) -> Tensor:
+        row_of = {id(column): entry[None] for column, entry in zip(columns, entries, strict=True)}
+        return run(Arguments(rows.map_leaves(lambda leaf: row_of.get(id(leaf), leaf), x.tree), 1))[0]
+
+    outputs: Tensor = torch.vmap(run_row, randomness="different")(*columns)
+    return outputs

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +16,21 @@ from torchlt._core.inputs import (
     as_integer,
     as_positive,
     as_tensor,
-    drop_column,
-    require_finite,
 )
 from torchlt._core.random import checksum, derive_seed, preserved_state, seeded
-from torchlt._data.batches import Data, require_examples
+from torchlt._data.batches import Data, Target
 from torchlt._data.hashes import content_order, row_hashes
-from torchlt._data.loaders import Reader, keeps_row_order, unwrapped
+from torchlt._data.rows import Tree, leaves, map_leaves, take
 from torchlt._ensemble.training import check_factory
-from torchlt._evaluation.predictors import Feed, evaluating, fitting
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.predictors import fitting
 from torchlt.losses import ZeroOneLoss
 from torchlt.pacbayes import _training
 from torchlt.pacbayes._bound import certify, class_scores
 from torchlt.pacbayes._posterior import GaussianPosterior, own_copy
+from torchlt.pacbayes._sample import read_all
 from torchlt.risk.internal import read_delta
 
 _DRAWS, _MOST_PASSES = 150_000, 50
@@ -37,11 +40,13 @@ def fit(
     make_model: Callable[[], nn.Module],
     data: Data,
     *,
+    target: Target = None,
+    output: Output = None,
     prior_fraction: float = 0.5,
     delta: float = 0.05,
     seed: int = 0,
     prior_scale: TensorLike = None,
-    train_prior: Callable[[nn.Module, Tensor, Tensor], object] | None = None,
+    train_prior: Callable[[nn.Module, Any, Tensor], object] | None = None,
     prior_epochs: int | None = None,
     epochs: int | None = None,
     batch_size: int = 250,
@@ -57,7 +62,7 @@ def fit(
     ``.certificate`` and, for the plain network ``.prior``, ``.prior_certificate``.
 
     Each of several ``prior_scale`` is tried, and paid for in δ. ``candidates`` counts the calls of `fit` on this data
-    from which you will choose.
+    from which you will choose. ``data``, ``target`` and ``output`` are as in `risk.empirical_risk`.
 
     >>> x = torch.randn(2000, 2)
     >>> model = fit(lambda: nn.Linear(2, 2), (x, x[:, 0] > 0), passes=5)
@@ -81,32 +86,33 @@ def fit(
         )
 
     with fitting(place):
-        with seeded(derive_seed(seed, "data"), place):
-            x, labels, rows = _read(data)
+        x, labels, classes, rows = read_all(data, target)
         y = labels.long().clamp(min=0)
         early, late, entropy = _split(x, y, fraction, seed)
         marks = row_hashes(x).cpu()
         history = {
             "hashes": 2,
+            "classes": classes,
             "priors": candidates * len(widths),
             "signed": bool((labels.long() < 0).any()),
-            "marks": marks[early.cpu()][~torch.isin(marks[early.cpu()], marks[late.cpu()])] if fraction else None,
+            "marks": marks[early][~torch.isin(marks[early], marks[late])] if fraction else None,
         }
 
         with seeded(derive_seed(seed, "prior"), place):
-            network, share = _build(make_model, x, y, place), (x[early].to(place), y[early].to(place))
+            network, score_count = _build(make_model, x, y, output, place)
+            share = _share(x, y, early, place)
             if train_prior is not None:
                 network = returned if isinstance(returned := train_prior(network, *share), nn.Module) else network
             elif fraction:
                 length = batch_size // 2 + 1
                 steps = _training.steps_for(prior_epochs, 20, len(early), length)
-                _training.train_prior(network, *share, steps, length, progress)
+                _training.train_prior(network, *share, steps, length, output, progress)
 
-        share, tried = (x[late].to(place), y[late].to(place)), list[GaussianPosterior]()
+        share, tried = _share(x, y, late, place), list[GaussianPosterior]()
         steps = _training.steps_for(epochs, 2 if fraction else 10, len(late), batch_size)
         passes = passes or min(_MOST_PASSES, math.ceil(_DRAWS / len(late)))
         for number, width in enumerate(widths):
-            posterior = GaussianPosterior(network, width, learn_scale=not fraction)
+            posterior = GaussianPosterior(network, width, learn_scale=not fraction, output=output)
             posterior.history = history
             if steps:
                 with seeded(derive_seed(seed, "posterior", index=number), place):
@@ -118,56 +124,47 @@ def fit(
 
     (best,) = tried
     if fraction:
-        loss = ZeroOneLoss(0.0 if _scores(best.prior, x).shape[1:].numel() == 1 else None)
-        plain = risk.certify(best.prior, share, loss, delta=delta, candidates=candidates, progress=progress)
+        loss = ZeroOneLoss(0.0 if score_count == 1 else None)
+        plain = risk.certify(
+            best.prior, share, loss, delta=delta, candidates=candidates, output=output, progress=progress
+        )
         best.prior_certificate = replace(plain, subject="the error rate of the prior's plain network")
-    best.prior_rows = None if rows is None else rows[early.cpu()].sort().values
+    best.prior_rows = None if rows is None else rows[early].sort().values
     return best.eval()
 
 
-def _read(data: Data) -> tuple[Tensor, Tensor, Tensor | None]:
-    """All the inputs, their labels and, where they are known, their places in the caller's data."""
-    known = keeps_row_order(unwrapped(data))
-    reader = Reader(data, None, record=known)
-    stream = reader.indexed() if known else ((x, y, y) for x, y in reader)
-    parts = [[part.detach().clone() for part in batch] for batch in stream]
-    require_examples(len(parts))
-    x, y, rows = (torch.cat(column) for column in zip(*parts, strict=True))
-    require_finite(x, "x")
-    if (y := drop_column(y)).ndim != 1:
-        raise ValueError(f"y must hold one class number for each example, got shape {tuple(y.shape)}")
-    ZeroOneLoss().check_target(y)
-    return x, y.to(x.device), rows if known else None
+def _share(x: Tree, y: Tensor, rows: Tensor, device: torch.device) -> tuple[Tree, Tensor]:
+    return map_leaves(lambda column: column[rows.to(column.device)].to(device), x), y[rows.to(y.device)].to(device)
 
 
-def _split(x: Tensor, y: Tensor, fraction: float, seed: int) -> tuple[Tensor, Tensor, int]:
+def _split(x: Tree, y: Tensor, fraction: float, seed: int) -> tuple[Tensor, Tensor, int]:
     """The prior's rows, the bound's, and a seed that the data has entered: one fixed shuffle of sorted rows would
     favour the same ranks in every sample."""
-    order = content_order(x, y).to(x.device)
-    entropy = derive_seed(seed, checksum(x[order], y[order], dtype=torch.float32))
-    shuffle = torch.randperm(len(x), generator=torch.Generator().manual_seed(entropy), device="cpu")
-    early, late = order[shuffle.to(order.device)].tensor_split([int(fraction * len(x))])
+    order = content_order(x, y)
+    entropy = derive_seed(seed, checksum(*leaves(take((x, y), order)), dtype=torch.float32))
+    shuffle = torch.randperm(len(y), generator=torch.Generator().manual_seed(entropy), device="cpu")
+    early, late = order[shuffle].tensor_split([int(fraction * len(y))])
     if fraction and len(early) < 2:
-        raise ValueError(f"a prior_fraction of {fraction} leaves the prior {len(early)} of {len(x)} rows")
+        raise ValueError(f"a prior_fraction of {fraction} leaves the prior {len(early)} of {len(y)} rows")
     return early, late, entropy
 
 
-def _build(make_model: Callable[[], nn.Module], x: Tensor, y: Tensor, device: torch.device) -> nn.Module:
-    """A network of our own, tried on blank inputs, which also gives lazy layers their weights."""
+def _build(
+    make_model: Callable[[], nn.Module], x: Tree, y: Tensor, output: Output, device: torch.device
+) -> tuple[nn.Module, int]:
+    """A network of our own, with how many scores it gives. Blank inputs try it, and give lazy layers their weights."""
     made = make_model()
     if not isinstance(made, nn.Module):
         raise TypeError(f"make_model must return an nn.Module, got {type(made).__name__}")
     network = own_copy(made).to(device)
-    classes = class_scores(_scores(network, x)).shape[1:]
+    blank = map_leaves(lambda column: column.new_zeros(2, *column.shape[1:]), x)
+    with torch.no_grad(), evaluating(network):
+        scores = as_tensor(Feed(network, output).call((blank,), 2), "the network's output")
+    classes = class_scores(scores).shape[1:]
     if len(classes) != 1 or y.max() >= classes[0]:
         raise ValueError(
             f"y has the class number {int(y.max())}, and the network scores {classes.numel()} classes, numbered from 0"
         )
     with preserved_state(device), torch.no_grad():  # refuse an unsuitable network before the prior is trained
-        GaussianPosterior(network).eval()(x.new_zeros(2, *x.shape[1:]))
-    return network
-
-
-def _scores(network: nn.Module, like: Tensor) -> Tensor:
-    with torch.no_grad(), evaluating(network):
-        return Feed(network).predict(like.new_zeros(2, *like.shape[1:]))
+        GaussianPosterior(network, output=output).eval()(blank)
+    return network, scores[0].numel()

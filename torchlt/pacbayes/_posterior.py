@@ -11,9 +11,14 @@ from torch.nn.parameter import is_lazy
 from torchlt._core.inputs import TensorLike, as_positive, as_tensor, drop_column
 from torchlt._core.memory import chunk_length
 from torchlt._core.random import checksum
-from torchlt._evaluation.predictors import Feed, copy_of, without_autocast
+from torchlt._data import rows
+from torchlt._data.batches import Anatomy
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.predictors import copy_of, without_autocast
 from torchlt._evaluation.recurrent import differentiable_in_eval
-from torchlt.pacbayes._draws import MustDraw, Normal, for_each_example, run_once
+from torchlt.pacbayes._draws import Arguments, MustDraw, Normal, for_each_example, run_once
 from torchlt.risk import Certificate
 
 _GRID_STEP, _GRID_REACH = 0.1, 64  # a learnt width is exp(0.1·j) times its start, for |j| ≤ 64
@@ -28,11 +33,17 @@ class GaussianPosterior(nn.Module):
     in `divergence`. The posterior starts at the prior. The network itself always runs in eval mode, on the prior's
     buffers, so batch-norm statistics never see later data.
 
-    In training mode some draws are shared by a batch, which is faster and has the same expected loss.
+    In training mode some draws are shared by a batch, which is faster and has the same expected loss. ``output`` picks
+    the scores from what the network returns, as in `risk.empirical_risk`.
     """
 
-    def __init__(self, prior: nn.Module, scale: float = 0.03, *, learn_scale: bool = False) -> None:
+    output: Output = None
+
+    def __init__(
+        self, prior: nn.Module, scale: float = 0.03, *, learn_scale: bool = False, output: Output = None
+    ) -> None:
         super().__init__()
+        self.output = output
         if not isinstance(prior, nn.Module) or any(
             isinstance(part, torch.jit.ScriptModule) for part in prior.modules()
         ):
@@ -94,24 +105,30 @@ class GaussianPosterior(nn.Module):
             for name, shift, ratio, width in zip(self.names, self.shifts, self.log_ratios, widths, strict=True)
         }
 
-    def forward(self, x: TensorLike) -> Tensor:
+    def forward(self, *inputs: Any, **keywords: Any) -> Tensor:
+        """Scores for inputs in any form that the network takes."""
+        length = length_of((*inputs, keywords))
+        parts = tuple(Anatomy().structured(part, length) for part in (*inputs, *[keywords] * bool(keywords)))
         feed = Feed(self.prior.eval())
         with without_autocast(self.widths.device), differentiable_in_eval(feed):
-            return feed.predict(as_tensor(x, "x"), self._scores)
+            scores = feed.call(parts, length, lambda *args, **kwargs: self._scores(Arguments((args, kwargs), length)))
+        return as_tensor(scores, "the network's output")
 
-    def _scores(self, x: Tensor) -> Tensor:
+    def _scores(self, x: Arguments) -> Tensor:
         moments = self.distributions()
         while True:
             laws = {
                 name: Normal(mean, std, std.square() if name in self._undrawn else None)
                 for name, (mean, std) in moments.items()
             }
-            run = partial(run_once, self.prior, laws)
+            run = partial(run_once, self.prior, self.output, laws)
             try:
-                if self.training or len(x) == 0:
-                    return run(x.clone())
+                if self.training or x.length == 0:
+                    return run(x.rows(0, x.length))
                 drawn = sum(law.mean.nbytes for law in laws.values() if law.variance is None)
-                parts = x.clone().split(chunk_length(2 * drawn + 8 * x[0].nbytes, x.device))
+                row_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in rows.leaves(x.tree)) // x.length
+                step = chunk_length(2 * drawn + 8 * row_bytes, self.widths.device)
+                parts = (x.rows(first, first + step) for first in range(0, x.length, step))
                 return torch.cat([for_each_example(run, part, vectorised=self._vectorised) for part in parts])
             except MustDraw as names:
                 if not self._undrawn & set(names.args):
@@ -122,22 +139,24 @@ class GaussianPosterior(nn.Module):
             except RuntimeError:
                 if self.training or not self._vectorised:
                     raise
-                for_each_example(partial(run_once, self.prior, {}), x[:1].clone(), vectorised=False)
+                run_once(self.prior, self.output, {}, x.rows(0, 1))
                 self._vectorised = False  # the network runs on one example, so vmap was the cause
 
     def predict(self, x: TensorLike) -> Tensor:
         """The labels that the certificate is about: the greatest score's number, or whether a lone one is positive.
 
-        They are ±1 if those given to `fit` were.
+        They are ±1 if those given to `fit` were, and places in `classes` if they were text.
         """
-        training = self.training
-        with torch.no_grad():
-            try:
-                scores = drop_column(self.eval()(x))
-            finally:
-                self.train(training)
+        with torch.no_grad(), evaluating(self):
+            scores = drop_column(self(x))
         classes = (scores > 0).long() if scores.ndim == 1 else scores.argmax(1)
         return classes.masked_fill(classes == 0, -1) if self.history["signed"] else classes
+
+    @property
+    def classes(self) -> list[str] | None:
+        """If `fit` was given labels as text, the one that each class number stands for."""
+        classes: list[str] | None = self.history.get("classes")
+        return classes
 
     @property
     def certificate(self) -> Certificate:
@@ -180,6 +199,14 @@ class GaussianPosterior(nn.Module):
 
     def extra_repr(self) -> str:
         return "randomised: it draws new weights for each example, in eval mode too"
+
+
+def length_of(x: rows.Tree) -> int:
+    """The number of examples in some inputs, by the first part that has rows."""
+    for leaf in rows.leaves(rows.plain(x)):
+        if (length := rows.length(leaf)) is not None:
+            return length
+    raise ValueError("x needs a row for each example")
 
 
 def _fingerprint(module: nn.Module) -> str:

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from torchlt import bounds
+from torchlt._core.inputs import as_tensor
 from torchlt._core.progress import progress_bar
-from torchlt._core.random import seeded
-from torchlt._evaluation.predictors import Feed, for_training
+from torchlt._data.reader import Reader
+from torchlt._data.rows import Tree, take
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.predictors import for_training
 from torchlt._evaluation.recurrent import differentiable_in_eval
 from torchlt.pacbayes._bound import class_scores, count_errors, objective
 from torchlt.pacbayes._posterior import GaussianPosterior
@@ -42,27 +46,30 @@ def _descend(
             bar.update()
 
 
-def _shuffled(x: Tensor, batch_size: int) -> Iterator[Tensor]:
-    length = min(len(x), batch_size)
+def _shuffled(y: Tensor, batch_size: int) -> Iterator[Tensor]:
+    length = min(len(y), batch_size)
     while True:
-        yield from torch.randperm(len(x), device=x.device)[: len(x) // length * length].view(-1, length)
+        yield from torch.randperm(len(y), device=y.device)[: len(y) // length * length].view(-1, length)
 
 
-def train_prior(network: nn.Module, x: Tensor, y: Tensor, steps: int, batch_size: int, progress: bool) -> None:
+def train_prior(
+    network: nn.Module, x: Tree, y: Tensor, steps: int, batch_size: int, output: Output, progress: bool
+) -> None:
     """AdamW on cross entropy. Smoothed labels leave wide margins, which survive noise in the weights."""
-    feed = Feed(for_training(network))
+    feed = Feed(for_training(network), output)
 
     def loss_at(rows: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(class_scores(feed.predict(x[rows])), y[rows], label_smoothing=0.1)
+        scores = as_tensor(feed.call((take(x, rows),), len(rows)), "the network's output")
+        return nn.functional.cross_entropy(class_scores(scores), y[rows], label_smoothing=0.1)
 
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=2e-3 if steps > 4 * _LEAST_STEPS else 1e-2, weight_decay=0.05, fused=True)
     with differentiable_in_eval(feed):  # the network may keep some layers frozen in eval mode
-        _descend(optimizer, loss_at, _shuffled(x, batch_size), steps, progress)
+        _descend(optimizer, loss_at, _shuffled(y, batch_size), steps, progress)
 
 
 def train_posterior(
-    posterior: GaussianPosterior, x: Tensor, y: Tensor, steps: int, batch_size: int, delta: float, progress: bool
+    posterior: GaussianPosterior, x: Tree, y: Tensor, steps: int, batch_size: int, delta: float, progress: bool
 ) -> None:
     # A step moves every weight by about the rate, and the divergence that all can share does not grow with them.
     rate = min(0.1, 20 / math.sqrt(sum(shift.numel() for shift in posterior.shifts))) * min(1, math.sqrt(400 / steps))
@@ -73,15 +80,15 @@ def train_posterior(
     posterior.train()
 
     def loss_at(rows: Tensor) -> Tensor:
-        return objective(posterior, x[rows], y[rows], len(x), delta=delta)
+        return objective(posterior, take(x, rows), y[rows], len(y), delta=delta)
 
-    _descend(optimizer, loss_at, _shuffled(x, batch_size), steps, progress)
+    _descend(optimizer, loss_at, _shuffled(y, batch_size), steps, progress)
 
 
 @torch.no_grad()
-def shrink(posterior: GaussianPosterior, x: Tensor, y: Tensor, delta: float, seed: int) -> None:
+def shrink(posterior: GaussianPosterior, x: Tree, y: Tensor, delta: float, seed: int) -> None:
     """Move back towards the prior if that looks better. The bound holds for all posteriors at once, so this is free."""
-    moved, some = [*posterior.shifts, *posterior.log_ratios], (x[:_TRIAL_ROWS], y[:_TRIAL_ROWS])
+    moved, some = [*posterior.shifts, *posterior.log_ratios], take((x, y), slice(_TRIAL_ROWS))
     trained, found = [part.clone() for part in moved], {}
 
     def scale_by(factor: float) -> None:
@@ -90,7 +97,6 @@ def shrink(posterior: GaussianPosterior, x: Tensor, y: Tensor, delta: float, see
 
     for factor in (1.0, 0.5, 0.0):
         scale_by(factor)
-        with seeded(seed, x.device):
-            errors, n = count_errors(posterior, some)
-        found[factor] = bounds.pac_bayes(errors / n, len(x), posterior.divergence().item(), delta).item()
+        errors, n = count_errors(posterior, Reader(some), seed)
+        found[factor] = bounds.pac_bayes(errors / n, len(y), posterior.divergence().item(), delta).item()
     scale_by(min(found, key=found.__getitem__))

@@ -76,7 +76,7 @@ def test_class_weights_and_ignored_rows_follow_torch(make):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_gradients(streamed, monkeypatch, device):
     if streamed:
-        monkeypatch.setattr(streamed_sum, "CHUNK_BYTES", 1)
+        monkeypatch.setattr(streamed_sum, "INPUT_BYTES", 1)
     model, x, y = nn.Linear(3, 1, device=device), torch.randn(20, 3, requires_grad=True), torch.randn(20, 1)
     wanted = [*model.parameters(), x]
     value = empirical_risk(model, (x, y), losses.MSELoss(), batch_size=6).value
@@ -127,7 +127,7 @@ def test_measures_in_eval_mode_and_leaves_no_trace(wrap):
     net = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.5), nn.Linear(2, 1), nn.Dropout().eval())
     x, y = torch.randn(30, 2), torch.randn(30, 1)
     state = torch.get_rng_state()
-    estimate = empirical_risk(wrap(net), DataLoader(TensorDataset(x, y), 8, shuffle=True), losses.MSELoss())
+    estimate = empirical_risk(wrap(net), (x, y), losses.MSELoss(), batch_size=8)
     assert [module.training for module in net.modules()] == [True, True, True, True, False]
     assert net[0].num_batches_tracked == 0 and torch.get_rng_state().equal(state)
     assert float(estimate) == pytest.approx(F.mse_loss(net.eval()(x), y).item())

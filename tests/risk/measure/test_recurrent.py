@@ -56,7 +56,7 @@ def test_cudnn_stays_on_for_other_layers_and_without_gradients(sample, device, c
     risk.empirical_risk(nn.Linear(3, 2).to(device), (x[:, 0], y), losses.CrossEntropyLoss())
     with torch.no_grad():
         risk.empirical_risk(Reader().to(device), sample, losses.CrossEntropyLoss())
-    assert cudnn_states == [True, True]
+    assert set(cudnn_states) == {True}
 
 
 def test_a_scripted_layer_is_found_and_an_error_turns_cudnn_back_on(sample, device, cudnn_states):

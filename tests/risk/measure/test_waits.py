@@ -15,7 +15,7 @@ ERRORS = losses.ZeroOneLoss()
 @pytest.fixture(autouse=True)
 def _no_batch_is_joined_to_another(monkeypatch):
     """As with large outputs."""
-    monkeypatch.setattr("torchlt._data.batches.Held.__init__.__defaults__", (0,))
+    monkeypatch.setattr("torchlt._evaluation.held.Held.__init__.__defaults__", (0,))
 
 
 def labelled(count, device, dtype=torch.int64):
@@ -79,14 +79,14 @@ def test_fractional_classes_are_refused_late(label, device, monkeypatch):
         cross_entropy_risk(nn.Linear(3, 2).to(device), data)
 
 
-def test_a_certificate_refuses_a_late_loss_out_of_range_or_an_ignored_target(device):
+def test_a_certificate_refuses_a_late_loss_out_of_range_or_a_weight(device):
     data = labelled(6, device)
     data[5][0][0] = 100.0
     with pytest.raises(ValueError, match=r"a loss of 100\.0 is outside"), recorded_waits():
         risk.certify(lambda x: x[:, 0], data, lambda p, y: p.abs(), loss_range=(0, 50))
-    data[4][1][0] = -100
+    data[4][1][0] = 2
     with pytest.raises(ValueError, match="counts every example equally"), recorded_waits():
-        risk.certify(lambda x: x, data, nn.CrossEntropyLoss(), loss_range=(0, 500))
+        risk.certify(lambda x: x, data, nn.CrossEntropyLoss(torch.tensor([1.0, 1.0, 2.0])), loss_range=(0, 500))
 
 
 def test_a_bad_first_batch_stops_the_loop(device):

@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
-from typing import Any
+from contextlib import closing
 
 import torch
 from torch import Tensor, nn
 
-from torchlt import losses
 from torchlt._core.inputs import TensorLike, as_tensor
-from torchlt._core.progress import progress_bar
-from torchlt._core.random import checksum, preserved_state
+from torchlt._core.random import checksum
 from torchlt._core.ranks import Group, require_same
-from torchlt._data.batches import Data, Held, require_examples
-from torchlt._data.grouping import Grouping, encode
-from torchlt._data.loaders import Reader, unwrapped
-from torchlt._data.shards import Shards
-from torchlt._data.transfer import sent
+from torchlt._data import samplers
+from torchlt._data.batches import Data, Target, require_examples
+from torchlt._data.grouping import GroupSums, Named, over_ranks
+from torchlt._data.reader import Reader
 from torchlt._elementwise import can_check
+from torchlt._evaluation.feed import Model
+from torchlt._evaluation.held import Held
 from torchlt._evaluation.late_checks import LateChecks
-from torchlt._evaluation.predictors import Feed, Model, evaluating
-from torchlt._evaluation.scorer import Loss, Scorer
+from torchlt._evaluation.modes import modules_within
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.passes import Pass
+from torchlt._evaluation.scorer import Scorer
+from torchlt._evaluation.traits import Loss
 
 _FETCHED_BYTES = 2**23  # of losses, for each copy to the host
 _WHY_NAN = "the model's output is NaN or, on a card, a label names a class that it does not score"
@@ -36,84 +37,90 @@ class BoundedLosses:
 
     def __init__(
         self,
-        models: Sequence[Model],
+        models: Sequence[Model | None],
         data: Data,
         loss: Loss,
+        *,
         loss_range: TensorLike,
+        target: Target,
+        output: Output,
         groups: TensorLike,
         batch_size: int | None,
         group: Group,
         progress: bool,
     ) -> None:
         self.checks = LateChecks()
-        self.feeds, self.scorer = [Feed(model) for model in models], Scorer(loss, self.checks)
-        self.data, self.batch_size, self.progress = unwrapped(data), batch_size, progress
-        self.counts_errors = type(self.scorer.loss) in (losses.ZeroOneLoss, losses.LargeDeviationLoss)
+        self.scorer = Scorer(loss, self.checks)
+        self.counts_errors = self.scorer.traits.counts_errors
         self.low, self.high = _read_range(loss_range, self.counts_errors, loss)
-        self.shards = Shards(self.data, group)
-        self.groups = None if groups is None else Grouping(groups, self.data)
+        reader = Reader(data, target=target, groups=groups, batch_size=batch_size, independent=True)
+        self.run = Pass(models, reader, self.scorer, output, group, progress)
+        self.count, self.group, self.groups = len(models), group, reader.grouping
         self.binary = self.counts_errors and groups is None
         """Whether each unit is one decision, right or wrong. Several targets for an example clear it."""
         self.examples = 0
+        self._ignores_some = self._reads_signs = False
 
     def require_same(self, **settings: object) -> None:
         """Refuse a call that differs between ranks."""
         shared = {"loss_range": (self.low, self.high), "groups given": self.groups is not None}
-        require_same(lambda: settings | shared | {"loss": self.scorer.description()}, self.shards.group)
+        require_same(lambda: settings | shared | {"loss": self.scorer.description()}, self.group)
 
     def subject(self) -> str:
         risk = "error rate" if self.counts_errors else "expected loss"
+        risk += ", as a mean over each example's counted targets," * self._ignores_some
         return risk if self.groups is None else f"{risk} on a new group"
 
     def assumptions(self) -> tuple[str, ...]:
         units = "examples" if self.groups is None else "groups, each counting once whatever its size,"
-        lines = [
-            f"the {units} are independent draws from the distribution of interest, in any order",
-            "each prediction depends on its own example alone, and on no randomness shared with others",
-        ]
-        if not self.counts_errors:
-            lines.append(f"the loss lies in [{self.low:g}, {self.high:g}] on every possible example")
-        return tuple(lines)
+        loader = self.run.reader.loader
+        lines = {
+            f"the {units} are independent draws from the distribution of interest, in any order": True,
+            "each prediction depends on its own example alone, and on no randomness shared with others": True,
+            f"the loss lies in [{self.low:g}, {self.high:g}] on every possible example": not self.counts_errors,
+            "the sampler chose its rows without regard to what they hold": samplers.is_own_choice(loader.samplers),
+            "no two workers or ranks gave the same row, even with other augmentation": loader.names_workers
+            or self.run.shards.by_content,
+            "a prediction of −1 means class 0": self._reads_signs,
+        }
+        return tuple(line for line, applies in lines.items() if applies)
 
     def __iter__(self) -> Iterator[Tensor]:
-        if self.groups is None and self.shards.group is None:
+        if self.groups is None and self.group is None:
             yield from (values for values, *_ in self._of_examples())
         else:
             yield self._of_all_ranks()
         require_examples(self.examples)
 
     def _of_all_ranks(self) -> Tensor:
-        def read() -> tuple[Tensor, list[Any], int, bool, object]:
-            parts = [self._of_groups(self.groups)] if self.groups is not None else [v for v, *_ in self._of_examples()]
-            values = (
-                torch.cat(parts, 1) if parts else torch.zeros(len(self.feeds), 0, dtype=torch.float64, device="cpu")
-            )
-            models = [] if self.shards.group is None else [feed.module for feed in self.feeds]
-            weights = [checksum(*m.parameters(), *m.buffers()) for m in models if m is not None]
-            return values, list(self.groups.numbers if self.groups else ()), self.examples, self.binary, weights
+        def read() -> tuple[Named, int, tuple[bool, ...], object]:
+            named = self._of_rows() if self.groups is None else self._of_groups(GroupSums(self.groups, self.count + 1))
+            models = [] if self.group is None else [m for feed in self.run.feeds for m in modules_within(feed.module)]
+            weights = [checksum(*model.parameters(), *model.buffers()) for model in models]
+            return named, self.examples, (not self.binary, self._ignores_some, self._reads_signs), weights
 
-        parts, names, counts, binary, weights = zip(*self.shards.gather(read), strict=True)
+        parts, counts, flags, weights = zip(*self.run.shards.gather(read), strict=True)
         if any(theirs != weights[0] for theirs in weights):
             raise ValueError(
                 "the ranks hold different weights or buffers, so there is no one model to certify; list models in one "
                 "order, and if copies have drifted, broadcast each of model.state_dict().values() from rank 0"
             )
-        self.examples, self.binary, values = sum(counts), all(binary), torch.cat(parts, 1)
+        is_graded, self._ignores_some, self._reads_signs = map(any, zip(*flags, strict=True))
+        self.examples, self.binary = sum(counts), not is_graded
         if self.groups is None:
-            return values
-        joint: dict[Any, int] = {}
-        codes = encode([name for theirs in names for name in theirs], joint)  # a group may span ranks
-        sums = values.new_zeros(len(values), len(joint)).index_add_(1, codes, values)
-        sums = sums[:, sums[-1] > 0]
+            return torch.cat([values for _, values in parts], 1)
+        sums = over_ranks(parts)
         return (sums[:-1] / sums[-1]).clamp(0, 1)
 
-    def _of_groups(self, groups: Grouping) -> Tensor:
+    def _of_rows(self) -> Named:
+        none = torch.zeros(self.count, 0, dtype=torch.float64, device="cpu")
+        return [], torch.cat([none, *(values for values, *_ in self._of_examples())], 1)
+
+    def _of_groups(self, sums: GroupSums) -> Named:
         """Each model's summed loss in each group, and in a last row the group's size."""
-        chunks = list(self._of_examples())
-        sums = torch.zeros(len(self.feeds) + 1, len(groups.numbers), dtype=torch.float64, device="cpu")
-        for values, codes in chunks:
-            sums.index_add_(1, codes, torch.cat([values, torch.ones_like(values[:1])]))
-        return sums
+        for values, codes in self._of_examples():
+            sums.add(torch.cat([values, torch.ones_like(values[:1])]), codes)
+        return sums.named()
 
     def _of_examples(self) -> Iterator[list[Tensor]]:
         """Chunks of scaled losses (models, examples) on the CPU, each followed by its groups if there are any."""
@@ -125,50 +132,44 @@ class BoundedLosses:
                 is_at_hand = can_check(scored)
                 yield from map(self._fetched, [scored] if is_at_hand else held.add(*scored))
             yield from map(self._fetched, held.release())
+        self._reads_signs = self.scorer.reads_minus_one_as_zero()
 
     def _outputs(self) -> Generator[list[Tensor], None, None]:
-        """Each model's outputs, the targets and perhaps their groups. Small batches are joined."""
-        held, last = Held(), self.feeds[-1]
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(preserved_state(last.device or torch.device("cpu")))
-            for feed in self.feeds:
-                stack.enter_context(evaluating(feed.model))
-            bar = stack.enter_context(progress_bar(None, "example", self.progress))
-            watch = stack.enter_context(nn.modules.module.register_module_forward_pre_hook(_refuse_batch_statistics))
-            for x, y, *codes in (
-                self.groups.batches(self.batch_size) if self.groups else Reader(self.data, self.batch_size)
-            ):
-                self.shards.note(x, y)
-                # A model may change its input in place.
-                outputs = [
-                    feed.predict(sent(x if feed is last else x.clone(), feed.device, self.data)) for feed in self.feeds
-                ]
-                if self.examples == 0:
-                    watch.remove()
-                self.examples += len(x)
-                bar.update(len(x))
-                yield from held.add(*outputs, y, *codes)
+        """The batches of `Pass.outputs`. Small ones are joined."""
+        held = Held()
+        for feed in self.run.feeds:
+            for part in (part for module in modules_within(feed.module) for part in module.modules()):
+                _refuse_batch_statistics(part)
+        watch = nn.modules.module.register_module_forward_pre_hook(_refuse_batch_statistics)
+        with watch, torch.no_grad(), closing(self.run.outputs()) as batches:
+            for columns in batches:
+                watch.remove()
+                yield from held.add(*columns)
             yield from held.release()
 
     def _scored(self, batch: list[Tensor]) -> list[Tensor]:
-        """From a batch of `_outputs`, the losses (examples, models) where they were computed, and any groups."""
-        outputs = batch[: len(self.feeds)]
-        y, *codes = batch[len(self.feeds) :]
-        self.scorer.check_target(y)
-        self.binary = self.binary and y[0].numel() == 1
-        columns = [self._losses(output, sent(y, output.device, self.data)) for output in outputs]
-        return [torch.stack([column.to(columns[0].device) for column in columns]).T, *codes]
+        """From a batch of `_outputs`: the losses (examples, models) where they were computed, the share of each
+        example's targets that counts, and any groups."""
+        pairs = [batch[2 * number : 2 * number + 2] for number in range(self.count)]
+        self.scorer.check_target(batch[1])
+        self.binary = self.binary and batch[1][0].numel() == 1
+        columns, shares = zip(*(self._losses(*self.run.on_device(*pair)) for pair in pairs), strict=True)
+        losses = torch.stack([column.to(columns[0].device) for column in columns]).T
+        return [losses, shares[0], *batch[2 * self.count :]]
 
-    def _losses(self, output: Tensor, y: Tensor) -> Tensor:
+    def _losses(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         values, masses = self.scorer.per_example(output, y)
         slack = 4 * torch.finfo(values.dtype).eps * max(-self.low, self.high) if values.is_floating_point() else 0
         values = values.double()
+        shares = torch.ones_like(values)
         if masses is not None:
-            self.checks.run(_require_masses, masses, y[0].numel())
-            values = values / masses
+            ignored = getattr(self.scorer.loss, "ignore_index", None)
+            counts = shares * y[0].numel() if ignored is None else (y.double() != ignored).reshape(len(y), -1).sum(1)
+            self.checks.run(_require_equal_weights, masses - counts)
+            values = torch.where(counts > 0, values / masses, self.low)
+            shares = counts.double() / y[0].numel()
         self.checks.run(self._require_in_range, values, slack)
-        return values
+        return values, shares
 
     def _require_in_range(self, values: Tensor, slack: float) -> None:
         inside = (values >= self.low - slack) & (values <= self.high + slack)
@@ -179,19 +180,21 @@ class BoundedLosses:
 
     def _fetched(self, chunk: list[Tensor]) -> list[Tensor]:
         self.checks.catch_up()  # no loss leaves unchecked
-        values, *codes = chunk
-        scaled = (values.cpu().T.contiguous() - self.low) / (self.high - self.low)
+        values, shares, *codes = (part.cpu() for part in chunk)
+        if (shares < 1).any():  # an example with no target that counts is no example
+            self._ignores_some = self._ignores_some or not self.binary
+            values, *codes = (part[shares > 0] for part in (values, *codes))
+        self.examples += len(values)
+        scaled = (values.T.contiguous() - self.low) / (self.high - self.low)
         return [scaled.clamp(0, 1), *codes]
 
 
-def _require_masses(masses: Tensor, targets_per_example: int) -> None:
-    if (masses != targets_per_example).any():
-        raise ValueError(
-            "a certificate counts every example equally, so the loss must have no weights or ignored targets"
-        )
+def _require_equal_weights(excess: Tensor) -> None:
+    if (excess != 0).any():
+        raise ValueError("a certificate counts every example equally, so the loss must have no weights")
 
 
-def _refuse_batch_statistics(module: nn.Module, args: object) -> None:
+def _refuse_batch_statistics(module: nn.Module, args: object = None) -> None:
     if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
         raise ValueError(
             "this model's batch norm has no running statistics, so each prediction depends on the rest of its batch "

@@ -13,9 +13,10 @@ from torchlt._core.arguments import as_confidence
 from torchlt._core.inputs import TensorLike, as_integer, as_positive
 from torchlt._core.ranks import Group, collective, gather
 from torchlt._core.storage import Storable
-from torchlt._data.batches import Data
-from torchlt._evaluation.predictors import Model
-from torchlt._evaluation.scorer import Loss
+from torchlt._data.batches import Data, Target
+from torchlt._evaluation.feed import Model
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.traits import Loss
 from torchlt.risk._certificates.bounded import BoundedLosses
 from torchlt.risk._certificates.certificate import Certificate, shares
 
@@ -32,7 +33,7 @@ def fixed_beforehand(candidates: int, models: str = "the model was") -> str:
 
 @collective
 def certify(
-    model: Model,
+    model: Model | None,
     data: Data,
     loss: Loss,
     *,
@@ -40,6 +41,8 @@ def certify(
     candidates: int = 1,
     loss_range: tuple[float, float] | None = None,
     method: str | None = None,
+    target: Target = None,
+    output: Output = None,
     groups: TensorLike = None,
     batch_size: int | None = None,
     group: Group = None,
@@ -47,9 +50,20 @@ def certify(
 ) -> Certificate:
     """Bound the true risk of a model that has not seen ``data``, with probability 1 − δ.
 
-    The bound is Clopper-Pearson for an error rate, and kl for a loss in ``loss_range``, unless ``method="betting"``.
-    ``candidates`` counts the models from which this one was picked with the help of ``data``. ``groups`` labels rows
-    that are not independent, such as one patient's. With a process ``group``, each rank passes its shard.
+    Args:
+        model: A module, a callable or a fitted estimator; or ``None`` if the inputs are outputs already.
+        data: Independent examples, in any form that `empirical_risk` takes.
+        loss: An error rate, or any loss with a ``loss_range``.
+        delta: The probability with which the bound may fail.
+        candidates: The number of models from which this one was picked with the help of ``data``.
+        loss_range: The least and the greatest loss that any example can have.
+        method: ``"clopper_pearson"``, the default for an error rate; ``"kl"``, for other losses; or ``"betting"``.
+        target: The key of the targets in a batch, or a function of the batch.
+        output: The key or index of the predictions in the model's output, or a function of it.
+        groups: For rows that are not independent, such as one patient's, a label for each row or a key of the batches.
+        batch_size: For data that comes whole, the rows in each call.
+        group: A process group, of which each rank passes its shard.
+        progress: Whether to show a progress bar after two seconds.
 
     >>> from torchlt.losses import ZeroOneLoss
     >>> x = torch.arange(1000)
@@ -59,7 +73,18 @@ def certify(
     This assumes that:
     ...
     """
-    stream = BoundedLosses([model], data, loss, loss_range, groups, batch_size, group, progress)
+    stream = BoundedLosses(
+        [model],
+        data,
+        loss,
+        loss_range=loss_range,
+        target=target,
+        output=output,
+        groups=groups,
+        batch_size=batch_size,
+        group=group,
+        progress=progress,
+    )
     return _certificates(stream, read_delta(delta), as_integer(candidates, "candidates"), method)[0]
 
 
@@ -85,6 +110,8 @@ def select(
     candidates: int | None = None,
     loss_range: tuple[float, float] | None = None,
     method: str | None = None,
+    target: Target = None,
+    output: Output = None,
     groups: TensorLike = None,
     batch_size: int | None = None,
     group: Group = None,
@@ -92,7 +119,8 @@ def select(
 ) -> Selection:
     """Pick the best of some models that were fixed without ``data``, in one pass, and `certify` it at δ/len(models).
 
-    ``candidates`` counts all the models tried on this data, if there were more than these.
+    ``candidates`` counts all the models tried on this data, if there were more than these. The other arguments
+    are `certify`'s.
     """
     if callable(models) and not isinstance(models, nn.ModuleList | nn.ModuleDict):
         raise TypeError(f"models must be a list or dict of models, got one {type(models).__name__}")
@@ -102,7 +130,18 @@ def select(
     if len(named) > 1 and len({id(model) for model in named.values()}) == 1 and isinstance(models, Iterator):
         raise ValueError("models gave the same object each time; give each checkpoint its own copy.deepcopy")
     count = len(named) if candidates is None else as_integer(candidates, "candidates", len(named))
-    stream = BoundedLosses(list(named.values()), data, loss, loss_range, groups, batch_size, group, progress)
+    stream = BoundedLosses(
+        list(named.values()),
+        data,
+        loss,
+        loss_range=loss_range,
+        target=target,
+        output=output,
+        groups=groups,
+        batch_size=batch_size,
+        group=group,
+        progress=progress,
+    )
     stream.require_same(models=list(map(str, named)))
     found = _certificates(stream, read_delta(delta), count, method)
     best = min(range(len(found)), key=lambda index: found[index].upper)
@@ -113,7 +152,7 @@ def _certificates(stream: BoundedLosses, delta: float, candidates: int, method: 
     if method not in (None, "clopper_pearson", "kl", "betting"):
         raise ValueError(f"method must be 'clopper_pearson', 'kl' or 'betting', got {method!r}")
     stream.require_same(delta=delta, candidates=candidates, method=method)
-    totals, n, kept = torch.zeros(len(stream.feeds), dtype=torch.float64, device="cpu"), 0, []
+    totals, n, kept = torch.zeros(stream.count, dtype=torch.float64, device="cpu"), 0, []
     for values in stream:
         if method == "clopper_pearson" and not stream.binary:
             raise ValueError("Clopper-Pearson needs zero-one loss with one decision for each example, and no groups")
@@ -121,7 +160,7 @@ def _certificates(stream: BoundedLosses, delta: float, candidates: int, method: 
         kept += [values] if method == "betting" else []
     method, each, seed = method or ("clopper_pearson" if stream.binary else "kl"), delta / candidates, None
     if method == "betting":
-        seed = gather(lambda: secrets.randbits(53), stream.shards.group)[0]
+        seed = gather(lambda: secrets.randbits(53), stream.group)[0]
         uppers = bounds.betting(torch.cat(kept, 1).sort().values, each, seed=seed)
     else:
         uppers = bounds.kl(totals / n, n, each) if method == "kl" else bounds.clopper_pearson(totals, n, each)

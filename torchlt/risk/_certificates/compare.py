@@ -9,9 +9,10 @@ from torchlt import bounds
 from torchlt._core.inputs import TensorLike, as_integer
 from torchlt._core.ranks import Group, collective
 from torchlt._core.storage import Storable
-from torchlt._data.batches import Data
-from torchlt._evaluation.predictors import Model
-from torchlt._evaluation.scorer import Loss
+from torchlt._data.batches import Data, Target
+from torchlt._evaluation.feed import Model
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.traits import Loss
 from torchlt.risk._certificates.bounded import BoundedLosses
 from torchlt.risk._certificates.certificate import METHOD_NAMES, confidence, outwards, shares, with_small_print
 from torchlt.risk._certificates.certify import fixed_beforehand, read_delta
@@ -58,6 +59,8 @@ def compare(
     delta: float = 0.05,
     candidates: int = 1,
     loss_range: tuple[float, float] | None = None,
+    target: Target = None,
+    output: Output = None,
     groups: TensorLike = None,
     batch_size: int | None = None,
     group: Group = None,
@@ -74,7 +77,18 @@ def compare(
     0
     """
     delta, candidates = read_delta(delta), as_integer(candidates, "candidates")
-    stream = BoundedLosses([first, second], data, loss, loss_range, groups, batch_size, group, progress)
+    stream = BoundedLosses(
+        [first, second],
+        data,
+        loss,
+        loss_range=loss_range,
+        target=target,
+        output=output,
+        groups=groups,
+        batch_size=batch_size,
+        group=group,
+        progress=progress,
+    )
     stream.require_same(delta=delta, candidates=candidates)
     differences, each = torch.cat([values[0] - values[1] for values in stream]), delta / candidates
     n, width = len(differences), stream.high - stream.low

@@ -1,12 +1,13 @@
 """Risk at each test point as bias + variance + noise, from sums over trials."""
 
 from abc import ABC, abstractmethod
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from torchlt import likelihoods, losses
+from torchlt import losses
 from torchlt._core.inputs import drop_column
 from torchlt._evaluation.scorer import Scorer
 from torchlt.problems import Truth
@@ -29,19 +30,19 @@ class Decomposition(ABC):
 
 
 def decomposition(scorer: Scorer, y: Tensor, truth: Truth | None) -> Decomposition:
-    loss, likelihood = scorer.loss, getattr(scorer.loss, "likelihood", None)
-    if type(loss) is losses.MSELoss:
+    loss, formula = scorer.loss, scorer.traits.formula
+    if formula == "squared":
         return _Squared(y, truth)
-    if type(loss) is losses.ZeroOneLoss:
-        return _ZeroOne(loss, y, truth)
+    if formula == "zero-one":
+        return _ZeroOne(cast(losses.ZeroOneLoss, loss), y, truth)
     weighs = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
+    ignored = getattr(loss, "ignore_index", None)
     plain = (
-        not weighs and not getattr(loss, "label_smoothing", 0) and not (y == getattr(loss, "ignore_index", -1)).any()
+        not weighs and not getattr(loss, "label_smoothing", 0) and not (y == (-1 if ignored is None else ignored)).any()
     )
-    likelihood = type(likelihood) if type(loss) is losses.NegativeLogLikelihood else None
-    if plain and (type(loss) in (losses.BCELoss, losses.BCEWithLogitsLoss) or likelihood is likelihoods.Bernoulli):
+    if plain and formula == "binary log":
         return _BinaryLog(scorer, y, truth)
-    if plain and (type(loss) in (losses.CrossEntropyLoss, nn.NLLLoss) or likelihood is likelihoods.Categorical):
+    if plain and formula == "class log":
         return _ClassLog(scorer, y, truth)
     if not plain:
         raise ValueError(
@@ -158,7 +159,7 @@ class _ClassLog(_Log):
                 f"{tuple(predictions.shape[2:])} for targets of shape {tuple(self.y.shape[1:])}"
             )
         scores = predictions.double()[:, :, None]
-        return scores if isinstance(self.scorer.loss, nn.NLLLoss) else scores.log_softmax(-1)
+        return scores if self.scorer.traits.takes == "log probabilities" else scores.log_softmax(-1)
 
     def _laws(self, classes: int) -> Tensor:
         chances = self.known if self.known is not None else self.y if self.y.ndim == 2 else one_hot(self.y.long())

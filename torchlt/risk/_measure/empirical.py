@@ -1,78 +1,112 @@
 """A model's mean loss on some data."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from torchlt._core.progress import progress_bar
-from torchlt._core.random import preserved_state
+from torchlt._core.inputs import TensorLike
 from torchlt._core.ranks import Group, collective
 from torchlt._core.results import Estimate, RunningMean
-from torchlt._data.batches import Data, Held, batches, require_examples
-from torchlt._data.loaders import Rows, is_indexed, unwrapped
-from torchlt._data.shards import Shards
-from torchlt._data.transfer import sent
+from torchlt._data import rows
+from torchlt._data.batches import Batch, Data, Target, require_examples
+from torchlt._data.grouping import GroupSums, Named, over_ranks
+from torchlt._data.reader import Reader
+from torchlt._evaluation.feed import Model
+from torchlt._evaluation.held import Held
 from torchlt._evaluation.late_checks import LateChecks
-from torchlt._evaluation.predictors import Feed, Model, evaluating
-from torchlt._evaluation.recurrent import differentiable_in_eval
-from torchlt._evaluation.scorer import Loss, Scorer
+from torchlt._evaluation.outputs import Output
+from torchlt._evaluation.passes import Pass
+from torchlt._evaluation.scorer import Scorer
+from torchlt._evaluation.traits import Loss
 from torchlt.risk._measure.streamed_sum import StreamedSum
 
 
 @collective
 def empirical_risk(
-    model: Model, data: Data, loss: Loss, *, batch_size: int | None = None, group: Group = None, progress: bool = True
+    model: Model | None,
+    data: Data,
+    loss: Loss,
+    *,
+    target: Target = None,
+    output: Output = None,
+    groups: TensorLike = None,
+    batch_size: int | None = None,
+    group: Group = None,
+    progress: bool = True,
 ) -> Estimate:
     """The mean loss over the examples in ``data``, in eval mode, with its standard error.
 
-    The value is float64 and differentiable, and memory does not grow with the data. If you need no
-    gradient, ``torch.no_grad()`` saves the time to compute it. With a ``group``, each rank passes its shard and gets
-    the mean over all shards, whose gradient is that rank's part of the whole.
+    Memory does not grow with the data. If you need no gradient, ``torch.no_grad()`` saves the time to compute it.
+
+    Args:
+        model: A module, a callable or a fitted estimator; or ``None`` if the inputs are outputs already.
+        data: A tuple ``(x, y)`` or ``(x1, ..., xk, y)``, a mapping or a frame; or an iterable of such batches.
+        loss: One of torchlt's or torch's, or a function ``(prediction, target)`` with a value for each example.
+        target: The key of the targets, which is then kept from the model, or a function of the batch. By default it
+            is the last item of a tuple, or ``"labels"`` or ``"label"``.
+        output: The key or index of the predictions in the model's output, or a function of it. By default, its logits.
+        groups: For rows that are not independent, a label for each row or a key of the batches. The mean is still
+            over rows, but its standard error and ``n`` count groups.
+        batch_size: For data that comes whole, the rows in each call. By default it follows the model's memory.
+        group: A process group. Each rank passes its shard and gets the mean over all shards, whose gradient is that
+            rank's part of the whole.
+        progress: Whether to show a progress bar after two seconds.
+
+    Returns:
+        An estimate whose value is float64 and differentiable.
 
     >>> from torchlt.losses import MSELoss
     >>> empirical_risk(lambda x: 2 * x, ([1.0, 2.0, 3.0], [2.0, 4.0, 9.0]), MSELoss())
     Estimate(3 ± 3, n=3)
     """
-    data = data if group is None else unwrapped(data)
     checks = LateChecks()
-    feed, scorer, shards = Feed(model), Scorer(loss, checks), Shards(data, group)
+    scorer = Scorer(loss, checks)
+    reader = Reader(data, target=target, groups=groups, batch_size=batch_size, unpadded=group is not None)
+    run = Pass([model], reader, scorer, output, group, progress)
     mean, total, held = RunningMean(), StreamedSum(), Held()
-    if group is not None and is_indexed(data):
-        data = Rows(data, refuse_repeats=False, record=False).loader
+    sums = None if reader.grouping is None else GroupSums(reader.grouping, 2)
 
-    def score(prediction: Tensor, y: Tensor) -> None:
+    def make_room(batch: Batch) -> None:
+        tensors = [leaf for leaf in rows.leaves((batch.inputs, batch.target)) if isinstance(leaf, Tensor)]
+        if not reader.is_whole and any(tensor.grad_fn is not None for tensor in tensors):
+            total.keep_graph()
+        total.make_room(4 * sum(map(rows.entries, rows.leaves(batch.inputs))), batch.length * (run.row_bytes or 0))
+
+    def score(prediction: Tensor, y: Tensor, codes: Tensor | None = None) -> None:
         scorer.check_target(y)
-        values, masses = scorer.per_example(prediction, sent(y, prediction.device, data))
+        values, masses = scorer.per_example(*run.on_device(prediction, y))
         total.add(values.sum(dtype=torch.float64))
         mean.add(values, masses)
+        if sums is not None and codes is not None:
+            masses = torch.ones_like(values) if masses is None else masses
+            sums.add(torch.stack([values.detach().double(), masses.double()]), codes)
 
-    def read() -> RunningMean:
-        # A DataLoader draws a seed from the global generator even when it does not shuffle.
-        with (
-            preserved_state(feed.device or torch.device("cpu")),
-            evaluating(model),
-            differentiable_in_eval(feed),
-            checks,
-            progress_bar(None, "example", progress) as bar,
-        ):
-            for x, y in batches(data, batch_size):
-                shards.note(x, y)
-                total.make_room(4 * x.numel())
-                batch = (feed.predict(sent(x, feed.device, data)), y)
-                for joined in [batch] if torch.is_grad_enabled() or scorer.sees_batches else held.add(*batch):
+    def read() -> tuple[RunningMean, Named | None]:
+        joins = not (torch.is_grad_enabled() or scorer.sees_batches)
+        with checks, closing(run.outputs(make_room if torch.is_grad_enabled() else None)) as batches:
+            for columns in batches:
+                for joined in held.add(*columns) if joins else [columns]:
                     score(*joined)
-                bar.update(len(x))
             for joined in held.release():
                 score(*joined)
-        return mean if group is None else mean.to(torch.device("cpu"))
+        scorer.reads_minus_one_as_zero()
+        return mean if group is None else mean.to(torch.device("cpu")), None if sums is None else sums.named()
 
-    whole, *others = shards.gather(read)
+    (whole, *others), of_groups = zip(*run.shards.gather(read), strict=True)
     for other in others:
         whole.include(other)
     require_examples(whole.n)
     own, estimate = total.total(), whole.estimate()
+    if sums is not None:
+        by_group = RunningMean()
+        by_group.add(*over_ranks(of_groups))
+        estimate = replace(by_group.estimate(), value=estimate.value)
     if group is None:
-        return Estimate(own / whole.mass, estimate.stderr, whole.n)
-    if torch.is_grad_enabled() and isinstance(model, torch.nn.Module):  # an empty shard has a gradient too, of 0
-        own = own + sum(weight.flatten()[:0].sum() for weight in model.parameters())
-    value = estimate.value + (own - own.detach()).nan_to_num(0.0) / whole.mass
-    return Estimate(value, estimate.stderr.to(value.device), whole.n)
+        value = own / whole.mass
+    else:
+        if torch.is_grad_enabled() and isinstance(model, torch.nn.Module):  # an empty shard has a gradient too, of 0
+            own = own + sum(weight.flatten()[:0].sum() for weight in model.parameters())
+        value = estimate.value + (own - own.detach()).nan_to_num(0.0) / whole.mass
+    return Estimate(value, estimate.stderr.to(value.device), estimate.n)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from torchlt._core.autograd import refuse_second_derivative
-from torchlt._data.batches import CHUNK_BYTES
+from torchlt._data.reader import INPUT_BYTES
 
 _LEAST_BATCH_BYTES = 2**15  # a graph's nodes take memory however small its tensors are
+_ACTIVATIONS_FOR_EACH_INPUT = 32
 
 
 class StreamedSum:
@@ -19,18 +20,24 @@ class StreamedSum:
         self._open_bytes = 0
         self._closed: Tensor | float = 0.0
         self._gradients: dict[Tensor, Tensor] = {}
-        self._first_node = torch._C._autograd._get_sequence_nr()
         self._streams = not torch._C._are_functorch_transforms_active()
+        self._first_terms: list[Tensor] | None = []
 
-    def make_room(self, input_bytes: int) -> None:
+    def keep_graph(self) -> None:
+        """The caller may want gradients in tensors that it computed itself, which only the whole graph can give."""
+        self._streams = False
+
+    def make_room(self, input_bytes: int, activation_bytes: int) -> None:
         """Call before building the next term's graph."""
-        input_bytes = max(input_bytes, _LEAST_BATCH_BYTES)
-        if self._open_bytes + input_bytes > CHUNK_BYTES and self._streams:
+        size = max(input_bytes, activation_bytes // _ACTIVATIONS_FOR_EACH_INPUT, _LEAST_BATCH_BYTES)
+        if self._open_bytes + size > INPUT_BYTES and self._streams:
             self._close()
-        self._open_bytes += input_bytes
+        self._open_bytes += size
 
     def add(self, term: Tensor) -> None:
         self._open = self._open + term
+        if self._first_terms is not None and len(self._first_terms) < 2:
+            self._first_terms.append(term)
 
     def total(self) -> Tensor:
         if not self._gradients:
@@ -41,13 +48,15 @@ class StreamedSum:
     def _close(self) -> None:
         if not (isinstance(self._open, Tensor) and self._open.requires_grad):
             return
-        nodes = _graph(self._open)
-        leaves = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
-        # The caller may want gradients to its own intermediate tensors, and a hook must see its gradient once.
-        if any(node._sequence_nr() < self._first_node for node in nodes) or any(
-            leaf._backward_hooks for leaf in leaves
-        ):
-            self._streams = False
+        if self._first_terms is not None:
+            if len(self._first_terms) < 2:
+                return
+            if _share_a_computed_tensor(*self._first_terms):
+                self.keep_graph()
+            self._first_terms = None
+        leaves = [node.variable for node in _graph(self._open) if _is_leaf(node)]
+        if not self._streams or any(leaf._backward_hooks for leaf in leaves):  # a hook must see its gradient once
+            self.keep_graph()
             return
         # The loader's part of the graph may serve later batches too.
         gradients = torch.autograd.grad(self._open, leaves, retain_graph=True, materialize_grads=True)
@@ -56,6 +65,17 @@ class StreamedSum:
             gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
             self._gradients[leaf] = self._gradients[leaf] + gradient if leaf in self._gradients else gradient
         self._closed, self._open, self._open_bytes = self._closed + self._open.detach(), 0.0, 0
+
+
+def _is_leaf(node: Any) -> bool:
+    return hasattr(node, "variable")
+
+
+def _share_a_computed_tensor(first: Tensor, second: Tensor) -> bool:
+    """What two batches have in common, but for leaves and the casts of them that autocast keeps, is the caller's."""
+    shared = [node for node in set(_graph(first)) & set(_graph(second)) if not _is_leaf(node)]
+    casts = torch.is_autocast_enabled(first.device.type)
+    return any(not (casts and node.name() == "ToCopyBackward0") for node in shared)
 
 
 def _graph(output: Tensor) -> list[Any]:

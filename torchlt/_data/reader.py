@@ -1,0 +1,122 @@
+"""Whatever a user passes as data, as a stream of batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from torchlt._core.inputs import TensorLike, as_integer, is_frame
+from torchlt._data import rows
+from torchlt._data.batches import FORMS, Anatomy, Batch, Data, Target, mismatch
+from torchlt._data.grouping import Grouping
+from torchlt._data.loaders import Loader
+from torchlt._data.overlap import Streams
+
+INPUT_BYTES = 2**23
+"""The most inputs for one call of a model."""
+_MOST_ROWS = 2**14
+_SAMPLED_ROWS = 2
+_IN_BATCHES = 'have each batch be (x, y, labels) and pass groups="batch", or name a key of the batches'
+
+
+class Reader:
+    """Reads data once, as the user's own loop would, and skips empty batches.
+
+    With ``independent``, data that is seen to repeat, weigh or cut off rows is put right or refused. With ``unpadded``,
+    it at least leaves out the rows that a sampler repeats to make shards equal. ``groups`` is a label for each row, or
+    a key of the batches; a batch's ``groups`` are then numbers from 0.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        *,
+        target: Target = None,
+        groups: TensorLike = None,
+        batch_size: int | None = None,
+        independent: bool = False,
+        unpadded: bool = False,
+        with_places: bool = False,
+    ) -> None:
+        self.batch_size = None if batch_size is None else as_integer(batch_size, "batch_size")
+        self.is_whole = isinstance(data, tuple | Mapping) or is_frame(data)
+        if not self.is_whole:
+            _check_stream(data, self.batch_size)
+        key = groups if isinstance(groups, str) else None
+        self.grouping = None if groups is None else Grouping(None if key else groups)
+        by_place = self.grouping is not None and self.grouping.codes is not None
+        self.loader = Loader(data, independent=independent, unpadded=unpadded, with_places=by_place or with_places)
+        self.anatomy = Anatomy(target, key, self.loader.is_collated)
+        self.knows_places = self.is_whole or isinstance(self.loader.source, list) or self.loader.knows_places
+        self.places: Tensor | None = None
+        """With ``with_places``, where the latest batch's rows are in the data, if that is known."""
+        self._tracks_places = self.knows_places and (by_place or with_places)
+        if by_place and not self.knows_places:
+            raise ValueError(
+                f"groups cannot be matched to the rows of a stream or of a custom collate_fn; {_IN_BATCHES}"
+            )
+
+    def read(self, most_rows: Callable[[Batch, int], int] | None = None) -> Iterator[Batch]:
+        """``most_rows`` is given a few rows of data that came whole, and their total, and limits a batch's rows."""
+        workers = Streams()
+        seen = 0
+        source = self._slices(most_rows) if self.is_whole else self.loader.source
+        for item in source:
+            worker, item = item if self.loader.names_workers else (None, item)
+            batch = self.anatomy.split(item)
+            if self._tracks_places:
+                self.places = self.loader.next_places(seen, batch.length)
+            seen += batch.length
+            if batch.length == 0:
+                continue
+            if worker is not None:
+                workers.note(worker, batch)
+            if self.grouping is not None:
+                batch = batch._replace(
+                    groups=self.grouping.of(batch, self.places, self.is_whole, self.anatomy.is_collated)
+                )
+            yield batch
+        if self.grouping is not None:
+            self.grouping.require_rows(self.loader.row_count(seen))
+        if workers.overlap():
+            raise ValueError(
+                "the workers of this DataLoader give the same rows, and copies are not independent; "
+                "shard the IterableDataset by get_worker_info(), or use one worker"
+            )
+
+    def _slices(self, most_rows: Callable[[Batch, int], int] | None) -> Iterator[Any]:
+        data, count = self._as_columns(self.loader.source)
+        length = self.batch_size
+        if length is None and count > 0:
+            sample = self.anatomy.split(rows.take(data, slice(_SAMPLED_ROWS)))
+            entries = sum(map(rows.entries, rows.leaves(sample.inputs))) // sample.length
+            length = min(_MOST_ROWS, max(1, INPUT_BYTES // max(1, 4 * entries)))
+            if most_rows is not None and count > _SAMPLED_ROWS:
+                length = min(length, most_rows(sample, count))
+        for first in range(0, count, length or 1):
+            yield rows.take(data, slice(first, first + (length or 1)))
+
+    def _as_columns(self, data: Any) -> tuple[rows.Tree, int]:
+        """The data as a tree whose leaves can be cut, and its number of rows."""
+        if is_frame(data):
+            return data, rows.length(data) or 0
+        parts = list(data.values() if isinstance(data, Mapping) else data)
+        # The last part is ordinarily the target, which has no structure to mistake for rows.
+        sized = [leaf for leaf in rows.leaves(rows.plain(tuple(parts))) if rows.length(leaf) is not None]
+        if not sized:
+            raise ValueError(f"{FORMS}, with a row for each example")
+        count = rows.length(sized[-1]) or 0
+        parts = [self.anatomy.structured(part, count) for part in parts]
+        for leaf in rows.leaves(tuple(parts)):
+            if rows.length(leaf) not in (None, count):
+                raise mismatch(leaf, sized[-1])
+        parts = [rows.map_leaves(rows.sliceable, part) for part in parts]
+        return (dict(zip(data, parts, strict=True)) if isinstance(data, Mapping) else tuple(parts)), count
+
+
+def _check_stream(data: object, batch_size: int | None) -> None:
+    if not isinstance(data, Iterable) or (isinstance(data, Dataset) and not isinstance(data, IterableDataset)):
+        raise TypeError(f"{FORMS}, got {type(data).__name__}; a Dataset goes in a DataLoader")
+    if batch_size is not None:
+        raise ValueError(f"batch_size is for data that comes whole; a {type(data).__name__} brings its own batches")

@@ -1,0 +1,157 @@
+"""Eval mode for a while, for modules in plain sight or not, and from any number of threads."""
+
+import gc
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchlt._batching.python_state import names_in
+
+_MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 500, 100, 5
+_TRAINING_FLAGS = {"aten::dropout": 2, "aten::feature_dropout": 2, "aten::alpha_dropout": 2, "aten::batch_norm": 5}
+
+
+@dataclass
+class _Loan:
+    was_training: bool
+    borrowers: int = 0
+
+
+_LOANS: dict[int, _Loan] = {}
+"""By the module's id. A mode comes back only when the last thread has finished with it."""
+_LOCK = threading.RLock()
+
+
+def owner_of(model: object) -> nn.Module | None:
+    """The module behind a model or one of its methods."""
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+@contextmanager
+def evaluating(model: object) -> Iterator[None]:
+    """Put a model in eval mode, and afterwards give each submodule the mode that it had.
+
+    A plain callable may hide modules, as ``lambda x: net.predict(x)`` does. Those within its reach are switched at
+    once, and any others as they are called.
+    """
+    with ExitStack() as restore:
+
+        def switch_on_call(module: nn.Module, args: object) -> None:
+            if threading.get_ident() == thread and id(module) not in borrowed:
+                borrow(module)
+
+        def borrow(module: nn.Module) -> None:
+            parts = list(module.modules())
+            borrowed.update(map(id, parts))
+            restore.enter_context(_borrowing(parts))
+
+        thread = threading.get_ident()
+        borrowed: set[int] = set()
+        for module in modules_within(model):
+            borrow(module)
+        if owner_of(model) is None:
+            restore.enter_context(nn.modules.module.register_module_forward_pre_hook(switch_on_call))
+        yield
+
+
+@contextmanager
+def _borrowing(parts: list[nn.Module]) -> Iterator[None]:
+    """``parts`` are a module and all inside it, parents first."""
+    with _LOCK:
+        for part in parts:
+            _LOANS.setdefault(id(part), _Loan(_is_training(part))).borrowers += 1
+    try:
+        with _LOCK:
+            if any(map(_is_training, parts)):
+                _set_mode(parts[0], False)
+        yield
+    finally:
+        with _LOCK:
+            for part in parts:
+                _LOANS[id(part)].borrowers -= 1
+            returned = [(part, _LOANS.pop(id(part))) for part in parts if _LOANS[id(part)].borrowers == 0]
+            for part, loan in returned:
+                if _is_training(part) == loan.was_training:
+                    continue
+                if len(returned) < len(parts):  # train() would reach parts that are still in use
+                    part.training = loan.was_training
+                else:
+                    _set_mode(part, loan.was_training)
+
+
+def _is_training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # a frozen module has no modes
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)
+    except NotImplementedError:  # an exported program refuses, and keeps the mode of its export
+        module.training = training
+        for child in module.children():
+            _set_mode(child, training)
+
+
+def modules_within(model: object) -> list[nn.Module]:
+    """The modules that a model is, or can reach through closures, globals, attributes and short containers."""
+    if (owner := owner_of(model)) is not None:
+        return [owner]
+    found, seen = [], {id(model)}
+    waiting = deque([(model, 0)])
+    while waiting and len(seen) < _MOST_OBJECTS:
+        value, depth = waiting.popleft()
+        for item in _references(value):
+            if id(item) in seen or isinstance(item, Tensor | ModuleType | type | str | int | float | None):
+                continue
+            seen.add(id(item))
+            if isinstance(item, nn.Module):
+                found.append(item)
+            elif depth < _DEEPEST:
+                waiting.append((item, depth + 1))
+    return found
+
+
+def _references(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        cells = gc.get_referents(*value.__closure__ or ())  # a cell may still be empty
+        used = [value.__globals__.get(name) for name in names_in(value.__code__)]
+        return [*cells, *used, value.__defaults__, value.__kwdefaults__]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, dict | list | tuple):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else []
+    return list(getattr(value, "__dict__", {}).values())
+
+
+def refuse_training_graphs(module: nn.Module) -> None:
+    """An exported or traced graph keeps the mode that it was made in, whatever its flag says."""
+    for part in module.modules():
+        if _is_frozen_in_training(part):
+            raise ValueError(
+                "this model was exported or traced in training mode, so its dropout or batch norm cannot be switched "
+                "off; call .eval() before you export or trace it"
+            )
+
+
+def _is_frozen_in_training(module: nn.Module) -> bool:
+    if isinstance(module, torch.fx.GraphModule):
+        calls = [(node.target, node.args) for node in module.graph.nodes if hasattr(node.target, "_schema")]
+        named = [dict(zip((each.name for each in op._schema.arguments), args, strict=False)) for op, args in calls]
+        return any(args.get("training", args.get("train")) is True and args.get("p") != 0 for args in named)
+    if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
+        for kind, position in _TRAINING_FLAGS.items():
+            inputs = [list(node.inputs()) for node in module.graph.findAllNodes(kind)]
+            if any(values[position].toIValue() is True and values[1].toIValue() != 0 for values in inputs):
+                return True
+    return False

@@ -1,0 +1,123 @@
+"""What we know of each kind of loss, in one table."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchlt import likelihoods, losses
+from torchlt.likelihoods.internal import ElementwiseLikelihood
+
+Loss: TypeAlias = Callable[[Tensor, Tensor], Any]
+"""One of ours, one of torch's, or a callable (prediction, target) -> a value for each example."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    elementwise: bool = False
+    """It needs a target for each output."""
+    scores_classes: bool = False
+    """It can take a score for each class, with class numbers as targets."""
+    weighs_classes: bool = False
+    """Its mean is over the weights of the targets that it does not ignore."""
+    sums_outputs: bool = False
+    takes_signs: bool = False
+    counts_errors: bool = False
+    """Each of its terms is 0 or 1."""
+    decides: bool = False
+    """It turns predictions into labels, and takes both in their own dtypes."""
+    takes: Literal["probabilities", "log probabilities", "logits", "margins"] | None = None
+    """Which of a classifier's outputs it is meant for."""
+    formula: Literal["squared", "absolute", "gaussian", "zero-one", "binary log", "class log"] | None = None
+    """What it computes, up to weights and smoothing, for closed forms. A subclass may compute anything."""
+
+
+_ELEMENTWISE = Traits(elementwise=True)
+_CLASS_LOG = Traits(scores_classes=True, weighs_classes=True, takes="logits", formula="class log")
+_TABLE: dict[type, Traits] = {
+    nn.MSELoss: replace(_ELEMENTWISE, formula="squared"),
+    nn.L1Loss: replace(_ELEMENTWISE, formula="absolute"),
+    nn.BCELoss: replace(_ELEMENTWISE, takes="probabilities", formula="binary log"),
+    nn.BCEWithLogitsLoss: replace(_ELEMENTWISE, takes="logits", formula="binary log"),
+    nn.PoissonNLLLoss: _ELEMENTWISE,
+    nn.SmoothL1Loss: _ELEMENTWISE,
+    nn.HuberLoss: _ELEMENTWISE,
+    nn.KLDivLoss: replace(_ELEMENTWISE, sums_outputs=True),
+    nn.SoftMarginLoss: replace(_ELEMENTWISE, takes_signs=True, takes="margins"),
+    nn.HingeEmbeddingLoss: Traits(takes_signs=True),
+    nn.CrossEntropyLoss: _CLASS_LOG,
+    nn.NLLLoss: replace(_CLASS_LOG, takes="log probabilities"),
+    nn.MultiMarginLoss: Traits(scores_classes=True, takes="margins"),
+    losses.LpLoss: _ELEMENTWISE,
+    losses.KLLoss: _ELEMENTWISE,
+    losses.LargeDeviationLoss: replace(_ELEMENTWISE, counts_errors=True),
+    losses.ZeroOneLoss: Traits(scores_classes=True, counts_errors=True, decides=True, formula="zero-one"),
+}
+
+# torch's versions of these are wrong in the tails, accept labels of ±1, or stop a whole card at one NaN.
+_OURS: dict[type, type] = {
+    getattr(nn, name): getattr(losses, name)
+    for name in ("MSELoss", "L1Loss", "PoissonNLLLoss", "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss")
+}
+_TABLE |= {ours: _TABLE[theirs] for theirs, ours in _OURS.items()}
+_MODULE_NAMES = {
+    "mse_loss": "MSELoss",
+    "l1_loss": "L1Loss",
+    "poisson_nll_loss": "PoissonNLLLoss",
+    "binary_cross_entropy": "BCELoss",
+    "binary_cross_entropy_with_logits": "BCEWithLogitsLoss",
+    "cross_entropy": "CrossEntropyLoss",
+    "smooth_l1_loss": "SmoothL1Loss",
+    "huber_loss": "HuberLoss",
+    "nll_loss": "NLLLoss",
+    "kl_div": "KLDivLoss",
+}
+MODULE_OF_FUNCTION: dict[Any, type] = {
+    getattr(library, function): getattr(losses, module, getattr(nn, module))
+    for function, module in _MODULE_NAMES.items()
+    for library in (functional, losses)
+    if hasattr(library, function)
+}
+
+
+def traits_of(loss: object) -> Traits:
+    if isinstance(loss, losses.NegativeLogLikelihood):
+        traits = _of_likelihood(loss.likelihood)
+        is_exact = type(loss) is losses.NegativeLogLikelihood
+    else:
+        traits = next((_TABLE[kind] for kind in type(loss).__mro__ if kind in _TABLE), Traits())
+        is_exact = type(loss) in _TABLE
+    if isinstance(loss, losses.ZeroOneLoss):
+        is_plain = loss.top == 1 and loss.ignore_index is None
+        traits = replace(traits, scores_classes=loss.threshold is None, formula=traits.formula if is_plain else None)
+    return traits if is_exact else replace(traits, formula=None, counts_errors=False)
+
+
+def _of_likelihood(likelihood: likelihoods.Likelihood) -> Traits:
+    traits = Traits(elementwise=isinstance(likelihood, ElementwiseLikelihood) and not likelihood.takes_vectors)
+    if isinstance(likelihood, likelihoods.Categorical) or getattr(likelihood, "link", None) == "logit":
+        traits = replace(traits, takes="logits")
+    formulas: dict[type, Any] = {
+        likelihoods.Gaussian: "gaussian",
+        likelihoods.Bernoulli: "binary log",
+        likelihoods.Categorical: "class log",
+    }
+    return replace(traits, formula=formulas.get(type(likelihood)))
+
+
+def standard_form(loss: Loss) -> Loss:
+    """Known functions as modules, and torch's modules as ours where we have them."""
+    function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
+    if inspect.isfunction(function) and function in MODULE_OF_FUNCTION:
+        module = MODULE_OF_FUNCTION[function]
+        if keywords.keys() <= inspect.signature(module).parameters.keys():
+            loss = module(**keywords)
+    if ours := _OURS.get(type(loss)):
+        loss = copy.copy(loss)
+        loss.__class__ = ours
+    return loss
