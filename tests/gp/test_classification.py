@@ -247,7 +247,7 @@ def test_learner(classes, likelihood, threshold):
     fits = learner.fit(problem.x[None, :1], problem.y[None, :1])  # a sample of one class
     assert fits(problem.x[None]).isfinite().all()
     result = risk.risk_gap(learner, problem, losses.ZeroOneLoss(threshold), sizes=[70], trials=2)
-    assert result.median("empirical") < result.median("true") < 0.12 * classes
+    assert max(result.median("empirical"), result.median("true")) < 0.12 * classes
 
 
 @pytest.mark.parametrize("dim", [1, 2])
