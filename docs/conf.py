@@ -3,7 +3,7 @@
 import re
 
 project = "torchlt"
-extensions = ["myst_parser", "sphinx.ext.autodoc"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 default_role = "py:obj"
 hidden = ["forward", "extra_repr", *(f"set_{method}_request" for method in ("fit", "predict", "score"))]
