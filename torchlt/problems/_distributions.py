@@ -11,12 +11,17 @@ from torchlt._core.random import seeded
 
 def in_float64(distribution: Distribution) -> Distribution:
     """A copy that draws in float64, and whose cdf takes values outside its support."""
+    return unchecked_copy(distribution, torch.float64)
+
+
+def unchecked_copy(distribution: Distribution, dtype: torch.dtype | None = None) -> Distribution:
+    """A copy that validates no arguments, with its parameters in ``dtype`` or else in their own."""
     duplicate = copy.copy(distribution)
     for name, part in vars(distribution).items():
         if isinstance(part, Distribution):
-            vars(duplicate)[name] = in_float64(part)
+            vars(duplicate)[name] = unchecked_copy(part, dtype)
         elif isinstance(part, Tensor) and part.is_floating_point():
-            vars(duplicate)[name] = part.detach().double()
+            vars(duplicate)[name] = part.detach().to(dtype=dtype)
     duplicate._validate_args = False
     return duplicate
 

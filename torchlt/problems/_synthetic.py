@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.distributions import Distribution
 
 from torchlt import losses
 from torchlt._core.inputs import TensorLike, as_positive, as_tensor, drop_column, require_finite
+from torchlt._core.random import seeded
 from torchlt._evaluation.predictors import Feed, Predictors, evaluating
 from torchlt._evaluation.scorer import Scorer
 from torchlt.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
@@ -16,11 +19,14 @@ from torchlt.losses.internal import check_likelihood
 from torchlt.problems._base import Problem, Risks, Sample, Truth
 from torchlt.problems._distributions import as_inputs
 
+_MOST_ROUNDING = 0.01  # as a share of the noise; a squared error grows by the square of this
+
 
 class Synthetic(Problem):
     """x ~ ``inputs`` and y ~ ``likelihood(function(x))``. The function gets x as (n, dim), scalars as (n, 1).
 
-    Draws are made on the device of the distribution's parameters.
+    Draws are made on the device of the distribution's parameters. Targets have the dtype of the function's outputs,
+    or float64 where that would round the noise.
 
     >>> from torchlt.likelihoods import Gaussian
     >>> wave = Synthetic(torch.distributions.Uniform(0.0, 6.0), torch.sin, Gaussian(0.1))
@@ -33,7 +39,32 @@ class Synthetic(Problem):
             raise TypeError(f"function must map inputs (n, dim) to outputs (n, ...), got {function!r}")
         self.inputs, self.function, self.likelihood = as_inputs(inputs), function, check_likelihood(likelihood)
 
+    @cached_property
+    def _needs_float64(self) -> bool:
+        """Whether the targets are so large beside their noise that their own dtype would add to it."""
+        with torch.no_grad(), seeded(0, torch.device("cpu")):
+            f = self._call(self.inputs.sample((32,)).reshape(32, -1))
+            dtype = self.likelihood.sample(f).dtype
+            if dtype == torch.float64 or not dtype.is_floating_point:
+                return False
+            try:
+                first = self.likelihood.sample(f.double()).double()
+                second = self.likelihood.sample(f.double()).double()
+            except RuntimeError:  # a user's likelihood may hold float32 matrices
+                return False
+        rounding = (first.to(dtype) - first).abs()
+        noise = (first - second).abs()
+        return bool((rounding.mean(0) > _MOST_ROUNDING * noise.median(0).values).any())
+
     def _outputs(self, x: Tensor) -> Tensor:
+        if not self._needs_float64:
+            return self._call(x)
+        if x.is_floating_point():
+            with suppress(RuntimeError):  # the function may hold float32 matrices
+                return self._call(x.double()).double()
+        return self._call(x).double()
+
+    def _call(self, x: Tensor) -> Tensor:
         with evaluating(self.function):
             f = drop_column(Feed(self.function).predict(x.clone()))
         if f.isnan().any():
