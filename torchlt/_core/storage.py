@@ -3,7 +3,11 @@
 import dataclasses
 import json
 import os
+import re
+import stat
 import uuid
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +18,8 @@ from torch import Tensor
 Location: TypeAlias = str | os.PathLike[str]
 _VERSION = 1
 _KINDS: dict[str, type] = {}
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.part")
+_DRAFT_LETTERS = 50  # of the file's name, so that the longest name still has a draft
 
 
 class Damaged(ValueError):
@@ -27,23 +33,67 @@ class Storable:
         _KINDS.setdefault(cls.__name__, cls)
 
     def save(self, path: Location) -> None:
-        """Write to ``path``, whole or not at all."""
+        """Write to ``path``, whole or not at all. A file that is there keeps its mode, and a link is followed."""
         write(path, self)
+        target = Path(os.path.realpath(path))
+        clear_drafts(target.parent, target.name)
 
 
 def write(path: Location, value: object, *, replace: bool = True) -> None:
     """Write atomically. With ``replace=False``, a file that is there first raises ``FileExistsError``."""
     arrays: dict[str, Any] = {}
     index = json.dumps({"torchlt": _VERSION, "value": _encode(value, arrays)})
-    draft = Path(path).with_name(f".{Path(path).name}.{uuid.uuid4().hex[:12]}.part")
+    arrays["index"] = np.frombuffer(index.encode(), np.uint8)
     try:
-        with open(draft, "xb") as file:
-            np.savez(file, index=np.frombuffer(index.encode(), np.uint8), **arrays)
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be replaced
+            with open(path, "wb") as file:
+                np.savez(file, **arrays)
+            return
+        while not _write_through_draft(Path(os.path.realpath(path)), arrays, replace):
+            pass
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None  # the draft's name would mean nothing
+
+
+def _write_through_draft(target: Path, arrays: dict[str, Any], replace: bool) -> bool:
+    """Whether the file was written. It was not if another process cleared the draft meanwhile."""
+    draft = target.with_name(f".{target.name[:_DRAFT_LETTERS]}.{uuid.uuid4().hex[:12]}.part")
+    old = target.stat() if target.exists() else None
+    mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
+    file = open(draft, "xb", opener=partial(os.open, mode=mode))  # noqa: SIM115
+    try:
+        with file:
+            np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())
-        (os.replace if replace else os.link)(draft, path)
+        if old is not None:
+            _copy_access(old, draft)
+        (os.replace if replace else os.link)(draft, target)
+    except OSError:
+        if draft.exists():
+            raise
+        return False
     finally:
         draft.unlink(missing_ok=True)
+    return True
+
+
+def _copy_access(old: os.stat_result, draft: Path) -> None:
+    """As far as this user and this file system allow."""
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(draft, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    with suppress(OSError):
+        draft.chmod(stat.S_IMODE(old.st_mode))
+
+
+def clear_drafts(folder: Path, name: str = "") -> None:
+    """Remove what killed writers left of one file, or else of all. A writer that is still alive starts again."""
+    with suppress(OSError):  # the folder may be read-only
+        for entry in os.listdir(folder):
+            draft = _DRAFT.fullmatch(entry)
+            if draft and (not name or draft[1] in (name, name[:_DRAFT_LETTERS])):
+                (folder / entry).unlink(missing_ok=True)
 
 
 def load(path: Location) -> Any:
