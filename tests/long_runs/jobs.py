@@ -1,5 +1,6 @@
 """The experiments that the tests run alone and under torchrun: ``python -m tests.long_runs.jobs <folder> <job>``."""
 
+import itertools
 import os
 import signal
 import sys
@@ -48,8 +49,10 @@ def on_shards(model, loader, group=None):
 
 
 def slow_experiment(after_fit=lambda: None, slope=1.0, **settings):
+    hooks = itertools.repeat(after_fit)  # no fingerprint looks into an iterator, so a new hook is no new experiment
+
     def fit(x, y):
-        after_fit()
+        next(hooks)()
         offset = y.mean() + torch.randn(())
         return lambda new: slope * new[:, 0] + offset
 
@@ -93,6 +96,9 @@ def everything(folder, group):
             risk.certify(model, loader, ERRORS, group=group)
     with pytest.raises((ValueError, RuntimeError), match="another experiment"):
         slow_experiment(slope=rank, group=group)
+    with pytest.raises((ValueError, RuntimeError), match="another experiment"):
+        slow_experiment(loss=lambda p, y: (p - y).square() * (1 + rank * (y.shape[-1] == 6)), group=group)
+    slow_experiment(loss=lambda p, y: (p - y).square() + 0 * rank, group=group, checkpoint=folder / "harmless")
     with pytest.raises((ValueError, RuntimeError), match="smaller sizes"):
         slow_experiment(problem=problems.Holdout(X[: 101 - 49 * rank], X[: 101 - 49 * rank, 0]), group=group)
     with pytest.raises((ValueError, RuntimeError), match="checkpoint"):

@@ -45,7 +45,7 @@ def test_an_interrupt_a_full_disk_and_a_damaged_block_lose_nothing_else(tmp_path
 
     fits = []
     assert_same(slow_experiment(lambda: fits.append(0), checkpoint=tmp_path), slow_experiment())
-    assert len(fits) == 1 + 5 + 2 + 15  # the marker, five checks, two damaged blocks, and those that never ran
+    assert len(fits) == 1 + 5 + 2 + 15  # the first trial, five checks, two damaged blocks, and those that never ran
     assert_same(slow_experiment(checkpoint=tmp_path, sizes=[2, 6], trials=22), slow_experiment(sizes=[2, 6], trials=22))
 
 

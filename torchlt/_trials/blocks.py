@@ -27,11 +27,6 @@ class Block:
     kept: int
     experiment_seed: int
 
-    @staticmethod
-    def probe(size: int, seed: int) -> "Block":
-        """One trial outside the experiment, by which to recognise it."""
-        return Block(size, 1, -1, 1, seed)
-
     @property
     def first(self) -> int:
         """The number of its first trial."""

@@ -1,16 +1,18 @@
 """A folder of finished blocks, and the check that they belong to the experiment at hand."""
 
 import itertools
+import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
 from torchlt._core import storage
 from torchlt._trials.blocks import Block, Columns
+from torchlt._trials.fingerprint import Fingerprint, differences
 
 DRAWS = "version of its draws"
 """The setting in which an experiment counts changes to what it draws from a seed. Without it, the version is 1."""
@@ -18,6 +20,9 @@ _IDENTITY = "experiment.npz"
 _BLOCK = re.compile(r"size(\d+)-length(\d+)-block(\d+)-kept(\d+)\.npz")
 _ROUNDING = 1e-10
 _CHECKED_TRIALS, _CHECKED_SHARE = 50, 1 / 6
+_LOG = logging.getLogger("torchlt")
+
+Stored: TypeAlias = Iterator[tuple[Block, Columns]]
 
 
 class Checkpoint:
@@ -44,7 +49,7 @@ class Checkpoint:
             return settings
         return {}
 
-    def finished(self) -> Iterator[tuple[Block, Columns]]:
+    def finished(self) -> Stored:
         """The sound blocks, by size and in order. Of a block that later ran with more trials, the longest."""
         ordered = sorted(self._stored(), key=lambda block: (block.size, block.first, -block.kept))
         for _, versions in itertools.groupby(ordered, lambda block: (block.size, block.first)):
@@ -57,8 +62,13 @@ class Checkpoint:
         names = (_BLOCK.fullmatch(path.name) for path in self.folder.iterdir())
         return {Block(*map(int, name.groups()), self.seed) for name in names if name}  # type: ignore[call-arg]
 
+    def check_settings(self, settings: dict[str, Any]) -> None:
+        """Refuse a folder that can be told from this experiment without running anything."""
+        if stored := self.settings():
+            self._compare_settings(stored, settings)
+
     def open(
-        self, settings: dict[str, Any], lengths: dict[int, int], probe: Block, run: Callable[[Block], Columns]
+        self, settings: dict[str, Any], lengths: dict[int, int], code: Fingerprint, run: Callable[[Block], Columns]
     ) -> set[Block]:
         """Claim an unused folder, or prove that a used one holds this experiment. Returns its blocks."""
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -68,60 +78,78 @@ class Checkpoint:
             identity, vacant = storage.load(path), False
         except (FileNotFoundError, storage.Damaged) as error:  # any blocks are then judged by their results alone
             identity, vacant = None, isinstance(error, FileNotFoundError)
-        if identity is not None and _is_older(identity["settings"], settings):
+        if identity is not None:
+            self._compare_settings(identity["settings"], settings)
+        if any(lengths.get(block.size, block.trials) != block.trials for block in stored):
+            self._refuse("its blocks have another length, so the learner or the problem differs")
+
+        changed = [] if identity is None else differences(identity.get("code", {}), code)
+        threads = torch.get_num_threads() if identity is None else identity["threads"]
+        blocks = self._in_checking_order(stored)
+        self._check_results(_spot_checks(blocks, len(stored)), run, changed, threads)
+        if identity is None or changed:
+            # A change may show in a single trial, or in none: only running them all can tell.
+            self._check_results(self._announced(blocks, changed), run, changed, threads)
+            identity = {"settings": settings, "threads": torch.get_num_threads(), "code": code}
+            try:
+                storage.write(path, identity, replace=not vacant)
+            except FileExistsError:  # another rank or job came first
+                return self.open(settings, lengths, code, run)
+        storage.clear_drafts(self.folder)
+        return stored
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise ValueError(f"{self.folder} holds another experiment: {why}. Use a new folder; this one is untouched")
+
+    def _compare_settings(self, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+        if _is_older(stored, settings):
             raise ValueError(
                 f"{self.folder} was written by an older release of torchlt, which drew other numbers from a seed. "
                 "It is untouched, and risk.load reads its finished trials. Use a new folder"
             )
-        if (why := self._difference(identity, settings, lengths, stored, run)) is not None:
-            raise ValueError(f"{self.folder} holds another experiment: {why}. Use a new folder; this one is untouched")
-        if identity is None:
-            identity = {
-                "settings": settings,
-                "threads": torch.get_num_threads(),
-                "size": probe.size,
-                "probe": run(probe),
-            }
-            try:
-                storage.write(path, identity, replace=not vacant)
-            except FileExistsError:  # another rank or job came first
-                return self.open(settings, lengths, probe, run)
-        return stored
+        for name, value in settings.items():
+            if stored.get(name) != value:
+                self._refuse(f"its {name} is {stored.get(name)}, and this one's is {value}")
 
-    def _difference(
-        self,
-        identity: dict[str, Any] | None,
-        settings: dict[str, Any],
-        lengths: dict[int, int],
-        stored: set[Block],
-        run: Callable[[Block], Columns],
-    ) -> str | None:
-        checks: Iterable[tuple[Block, Columns]] = self._spot_checks(stored)
-        if identity is not None:
-            for name, value in settings.items():
-                if identity["settings"].get(name) != value:
-                    return f"its {name} is {identity['settings'].get(name)}, and this one's is {value}"
-            checks = itertools.chain([(Block.probe(identity["size"], self.seed), identity["probe"])], checks)
-        if any(lengths.get(block.size, block.trials) != block.trials for block in stored):
-            return "its blocks have another length, so the learner or the problem differs"
-        if all(reproduces(columns, run(block), block, run) for block, columns in checks):
-            return None
-        threads = torch.get_num_threads() if identity is None else identity["threads"]
-        other = "" if threads == torch.get_num_threads() else f", or its {threads} threads"
-        return f"a stored trial comes out differently, through its data, learner or loss{other}"
+    def _check_results(self, blocks: Stored, run: Callable[[Block], Columns], changed: list[str], threads: int) -> None:
+        if all(reproduces(columns, run(block), block, run) for block, columns in blocks):
+            return
+        why = "a stored trial comes out differently, through its data, learner or loss"
+        if threads != torch.get_num_threads():
+            why += f", or its {threads} threads"
+        if changed:
+            why += f"; {changed[-1]} has changed"
+        self._refuse(why)
 
-    def _spot_checks(self, stored: set[Block]) -> Iterator[tuple[Block, Columns]]:
-        """Functions cannot be compared, but their results can. Some settings matter only in large samples and some in
-        small ones, so blocks come from the largest size, the smallest, and then the others in turn."""
+    def _in_checking_order(self, stored: set[Block]) -> Stored:
+        """Some settings matter only in large samples and some in small ones, so blocks come from the largest size,
+        the smallest, and then the others in turn."""
         sizes = sorted({block.size for block in stored})
         turn = {size: place for place, size in enumerate(sizes[-1:] + sizes[:-1])}
-        blocks = trials = 0
         for block in sorted(stored, key=lambda block: (block.number, turn[block.size])):
-            if blocks and (trials >= _CHECKED_TRIALS or blocks >= len(stored) * _CHECKED_SHARE):
-                return
             if (columns := self.load(block)) is not None:
-                blocks, trials = blocks + 1, trials + block.kept
                 yield block, columns
+
+    def _announced(self, blocks: Stored, changed: list[str]) -> Stored:
+        """The same blocks, with a warning before the first that says why a resumed run is slow to start."""
+        for number, stored in enumerate(blocks):
+            if number == 0 and changed:
+                _LOG.warning(
+                    "%s has changed since %s was written, so all its blocks are run again and compared",
+                    changed[-1],
+                    self.folder,
+                )
+            yield stored
+
+
+def _spot_checks(blocks: Stored, count: int) -> Stored:
+    """The first few of ``count`` blocks, for changes that no fingerprint shows: in a library, or in a file."""
+    trials = 0
+    for checked, (block, columns) in enumerate(blocks, 1):
+        yield block, columns
+        trials += block.kept
+        if trials >= _CHECKED_TRIALS or checked >= count * _CHECKED_SHARE:
+            return
 
 
 def _is_older(stored: dict[str, Any], settings: dict[str, Any]) -> bool:

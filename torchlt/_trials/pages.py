@@ -29,8 +29,6 @@ class Pages:
 
     def take(self, block: Block, count: int) -> Parts:
         """The first ``count`` trials of a block."""
-        if block.first < 0:  # the probe is outside the experiment
-            return self.draw(count, block.size)
         wanted = range(block.first, block.first + count)
         pieces = [self._piece(block, page, wanted) for page in self._pages(block.size, wanted.start, wanted.stop)]
         if len(pieces) == 1:

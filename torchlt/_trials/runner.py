@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,14 +16,17 @@ from torchlt._core.storage import Location
 from torchlt._evaluation.predictors import without_autocast
 from torchlt._trials.blocks import Block, Columns, block_length
 from torchlt._trials.checkpoint import Checkpoint, reproduces
+from torchlt._trials.fingerprint import differences, steady_fingerprint
 
 _ROUND_BYTES, _ROUND_BLOCKS = 2**27, 32  # ranks meet seldom, so that they seldom wait for one another
+_COMPARED_TRIALS = 50  # between ranks whose code or values differ
 
 
 class Runner:
     """Runs ``trials`` trials at each size, with the global generators seeded for each block.
 
     ``describe`` gives the settings that can be compared as plain values. It is called only for a group or a checkpoint.
+    ``made_of`` names the objects that hold the user's code and values, such as the learner and the loss.
     """
 
     def __init__(
@@ -37,9 +40,11 @@ class Runner:
         checkpoint: Location | None,
         progress: bool,
         describe: Callable[[], dict[str, Any]],
+        made_of: dict[str, object],
     ) -> None:
         self.sizes, self.trials, self.seed = sizes, as_integer(trials, "trials"), as_integer(seed, "seed", 0)
         self.device, self.group, self.describe = as_device(device), group, describe
+        self.made_of = made_of
         self.rank, self.ranks = rank_and_count(group)
         self.progress = progress and self.rank == 0
         self.checkpoint = None if checkpoint is None else Checkpoint(checkpoint, self.seed)
@@ -64,11 +69,7 @@ class Runner:
             return columns
 
         lengths, holders = self._plan(run, trial_bytes, longest)
-        blocks = [
-            Block(size, lengths[size], number, min(lengths[size], self.trials - first), self.seed)
-            for size in self.sizes
-            for number, first in enumerate(range(0, self.trials, lengths[size]))
-        ]
+        blocks = self._split(self.trials, lengths)
         results = map(finish, blocks) if self.group is None else self._shared(blocks, holders, finish)
         with progress_bar(self.trials * len(self.sizes), "trial", self.progress) as bar:
             for block, columns in zip(blocks, results, strict=True):
@@ -85,35 +86,54 @@ class Runner:
                 parts.setdefault(name, []).append(values[: block.kept])
         return {name: torch.cat(rows).unflatten(0, (len(self.sizes), self.trials)) for name, rows in parts.items()}
 
+    def _split(self, trials: int, lengths: dict[int, int]) -> list[Block]:
+        return [
+            Block(size, lengths[size], number, min(lengths[size], trials - first), self.seed)
+            for size in self.sizes
+            for number, first in enumerate(range(0, trials, lengths[size]))
+        ]
+
     def _plan(
         self, run: Callable[[Block], Columns], trial_bytes: Callable[[int], int | None], longest: int
     ) -> tuple[dict[int, int], list[set[Block]]]:
         """Each size's block length, and the blocks that each rank has stored, once all are known to agree."""
-        probe = Block.probe(min(self.sizes), self.seed)
+        with seeded(derive_seed(self.seed, "plan"), self.device):
+            lengths = {size: block_length(trial_bytes(size), self.device, longest) for size in self.sizes}
+        if self.checkpoint is None and self.ranks == 1:
+            return lengths, [set()]
 
-        def prepare() -> tuple[dict[str, Any], Columns, set[Block]]:
-            with seeded(derive_seed(self.seed, "plan"), self.device):
-                lengths = {size: block_length(trial_bytes(size), self.device, longest) for size in self.sizes}
-            plan = {"lengths": lengths, "sizes": self.sizes, "trials": self.trials, "checkpoint": bool(self.checkpoint)}
-            if self.checkpoint is None and self.ranks == 1:
-                return plan, {}, set()
-            settings = self.describe() | {"seed": self.seed, "kind of device": self.device.type}
-            stored = set() if self.checkpoint is None else self.checkpoint.open(settings, lengths, probe, run)
-            return settings | plan, _moved(run(probe), torch.device("cpu")) if self.ranks > 1 else {}, stored
+        settings = self.describe() | {"seed": self.seed, "kind of device": self.device.type}
+        plan = {"lengths": lengths, "sizes": self.sizes, "trials": self.trials, "checkpoint": bool(self.checkpoint)}
+        first_plan, *_ = gather(lambda: settings | plan, self.group)
+        for name, value in first_plan.items():
+            if (settings | plan).get(name) != value:
+                self._refuse_rank(name)
+        if self.checkpoint is not None:
+            self.checkpoint.check_settings(settings)
 
-        plans, probes, holders = zip(*gather(prepare, self.group), strict=True)
+        first_trial = Block(min(self.sizes), 1, 0, 1, self.seed)
+        code, columns = steady_fingerprint(self.made_of, partial(run, first_trial))
+        codes = gather(lambda: code, self.group)
+        self._compare_ranks(first_trial, columns, run)
+        # Values may differ harmlessly, as the rank's own number does in a message.
+        if any(differences(codes[0], theirs) for theirs in codes):
+            for block in self._split(min(self.trials, max(1, _COMPARED_TRIALS // len(self.sizes))), lengths):
+                self._compare_ranks(block, run(block), run)
 
-        def agree() -> None:
-            differing = [name for name, value in plans[0].items() if plans[self.rank].get(name) != value]
-            if differing or not reproduces(probes[0], probes[self.rank], probe, run):
-                raise ValueError(
-                    f"rank {self.rank} has another experiment than rank 0: they differ in "
-                    f"{differing[0] if differing else 'the result of one trial'}. Every rank needs the whole problem, "
-                    "the same learner and the same thread count; seed anything random that you build them from"
-                )
+        stored = set() if self.checkpoint is None else self.checkpoint.open(settings, lengths, codes[0], run)
+        return lengths, gather(lambda: stored, self.group)
 
-        gather(agree, self.group)
-        return plans[0]["lengths"], list(holders)
+    def _compare_ranks(self, block: Block, columns: Columns, run: Callable[[Block], Columns]) -> None:
+        first, *_ = gather(lambda: _moved(columns, torch.device("cpu")) if self.rank == 0 else {}, self.group)
+        if not reproduces(first, columns, block, run):
+            self._refuse_rank("the result of one trial")
+
+    def _refuse_rank(self, difference: str) -> NoReturn:
+        """Experiments are `collective`, so the other ranks hear of this at their next exchange."""
+        raise ValueError(
+            f"rank {self.rank} has another experiment than rank 0: they differ in {difference}. Every rank needs the "
+            "whole problem, the same learner and the same thread count; seed anything random that you build them from"
+        )
 
     def _shared(
         self, blocks: list[Block], holders: list[set[Block]], finish: Callable[[Block], Columns]

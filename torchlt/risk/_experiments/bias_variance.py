@@ -24,7 +24,7 @@ from torchlt.learners.internal import Bootstrap
 from torchlt.problems import Population, Problem
 from torchlt.risk._experiments.decompositions import Decomposition, decomposition
 from torchlt.risk._experiments.fits import check_learner, draw_and_fit, trial_bytes
-from torchlt.risk._experiments.identity import BY_TRIAL, describe, witness
+from torchlt.risk._experiments.identity import BY_TRIAL, describe
 from torchlt.risk._experiments.samples import Samples
 from torchlt.risk._measure.true import check_problem
 
@@ -118,9 +118,12 @@ def bias_variance(
         checkpoint=checkpoint,
         progress=progress,
         describe=lambda: describe("bias_variance", problem, scorer, draws=draws) | BY_TRIAL,
+        made_of={"learner": learner, "problem": problem, "loss": loss},
     )
     place, exact = runner.device, isinstance(problem, Population)
     samples = Samples(problem, place)
+    if not exact:
+        require_memory(samples.sample_bytes(1) * draws + 32 * _GROUPS * draws, place, f"draws={draws:,}")
     with torch.no_grad(), seeded(derive_seed(runner.seed, "test points"), place):
         x, y = (
             problem.on(place) if isinstance(problem, Population) else (z[0] for z in problem.draw(1, draws, place)[:2])
@@ -131,13 +134,12 @@ def bias_variance(
         counted = bootstrap(size)
 
     def run_block(block: Block) -> Columns:
-        if block.number >= 0 and (fast := bootstrap(block.size)) is not None:
+        if (fast := bootstrap(block.size)) is not None:
             with torch.no_grad():
                 return _sums_by_group(fast.fit(samples.rows(block, block.kept)), parts, x, block.kept)
-        sample, predictors = draw_and_fit(learner, samples, scorer, block)
+        _, predictors = draw_and_fit(learner, samples, scorer, block)
         with torch.no_grad(), seeded(block.seed("judge"), place):
-            sums = _sums_by_group(predictors, parts, x, block.kept)
-            return sums | ({"witness": witness(sample, predictors)} if block.number < 0 else {})
+            return _sums_by_group(predictors, parts, x, block.kept)
 
     if counted is None:
         blocks = runner.blocks(run_block, lambda size: trial_bytes(learner, samples, size, place))

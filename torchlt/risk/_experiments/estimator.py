@@ -97,6 +97,7 @@ def estimator_risk(
         checkpoint=checkpoint,
         progress=progress,
         describe=lambda: describe("estimator_risk", None, scorer, truth_checksum=checksum(as_tensor(truth, "truth"))),
+        made_of={"estimator": estimator, "distribution": distribution, "loss": loss},
     )
     target = as_tensor(truth, "truth").detach().to(runner.device, copy=True)
     require_finite(target, "truth")

@@ -17,7 +17,7 @@ from torchlt.problems import Problem, Sample
 from torchlt.problems.internal import losses_in_chunks
 from torchlt.risk._experiments.fits import check_learner, draw_and_fit, trial_bytes
 from torchlt.risk._experiments.gap_result import RiskGap
-from torchlt.risk._experiments.identity import BY_TRIAL, describe, witness
+from torchlt.risk._experiments.identity import BY_TRIAL, describe
 from torchlt.risk._experiments.samples import Samples
 from torchlt.risk._measure.true import check_problem
 
@@ -62,6 +62,7 @@ def risk_gap(
         checkpoint=checkpoint,
         progress=progress,
         describe=lambda: describe("risk_gap", problem, scorer, draws=draws, conditional=problem.conditional) | BY_TRIAL,
+        made_of={"learner": learner, "problem": problem, "loss": loss},
     )
     place = runner.device
     for size in sizes:
@@ -73,13 +74,12 @@ def risk_gap(
         with torch.no_grad(), seeded(block.seed("judge"), place):
             empirical = _empirical_risks(predictors, scorer, sample)
             risks = problem.risks(predictors, scorer, draws or max(10_000, 10 * block.size), place, sample)
-            marks = {"witness": witness(sample, predictors)} if block.number < 0 else {}
         true = risks.estimate.value
         if predictors.diverged is not None:
             empirical, true = (values.masked_fill(predictors.diverged, torch.nan) for values in (empirical, true))
         # How much each trial's error has in common with those before it in the block, in both orders.
         shared = 2 * risks.shared_variance * torch.arange(len(true), device=place)
-        return {"empirical": empirical, "true": true, "shared": shared, **marks}
+        return {"empirical": empirical, "true": true, "shared": shared}
 
     table = runner.table(run_block, lambda size: trial_bytes(learner, samples, size, place))
     shared = table["shared"].sum(1) / runner.trials**2

@@ -1,14 +1,10 @@
 """How a checkpoint or another rank recognises an experiment."""
 
-import torch
-from torch import Tensor
-
 from torchlt._core.random import checksum
-from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Scorer
 from torchlt._trials.checkpoint import DRAWS
 from torchlt.hypotheses import Finite, HypothesisClass
-from torchlt.problems import Holdout, Population, Problem, Sample
+from torchlt.problems import Holdout, Population, Problem
 
 BY_TRIAL = {DRAWS: 2}
 """For experiments whose samples or networks are seeded by trial. Version 1 seeded them by block."""
@@ -32,9 +28,3 @@ def describe_class(cls: HypothesisClass) -> str:
     return (
         repr(cls) if type(cls).__module__.startswith("torchlt.") and " at 0x" not in repr(cls) else type(cls).__name__
     )
-
-
-def witness(sample: Sample, predictors: Predictors) -> Tensor:
-    """A number for each trial that almost any change of data or learner moves, where an error rate may not."""
-    parts = (sample.x[:, :8], sample.y[:, :8], predictors(sample.x[:, :8].clone()))
-    return torch.stack([part.double().flatten(1).nan_to_num(0.0, 0.0, 0.0).sum(1) for part in parts], 1)

@@ -67,6 +67,7 @@ def rademacher_complexity(
             )
             | (BY_TRIAL if trained else {})
         ),
+        made_of={"hypothesis_class": cls},
     )
 
     def run_block(block: Block) -> Columns:

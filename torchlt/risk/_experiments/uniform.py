@@ -104,6 +104,7 @@ def uniform_gap(
         checkpoint=checkpoint,
         progress=progress,
         describe=lambda: describe("uniform_gap", problem, None, erm=bool(erm), members=describe_class(cls)) | version,
+        made_of={"hypothesis_class": cls, "problem": problem},
     )
     method = exact_method(cls, problem, erm, runner.device)
     table = runner.table(method.run_block, method.trial_bytes, longest=10_000)
