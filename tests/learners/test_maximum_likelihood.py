@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 import torch
+from scipy import optimize, stats
 from sklearn.linear_model import LogisticRegression, QuantileRegressor
 
 from torchlt import likelihoods as L
@@ -95,3 +96,77 @@ def test_the_gap_follows_akaike():
     settings = {"sizes": [400], "draws": 50_000, "trials": 1000, "device": "cpu"}  # a card's blocks share more draws
     result = risk.risk_gap(MaximumLikelihood(L.Bernoulli()), problem, losses.BCEWithLogitsLoss(), **settings)
     assert abs(float(result.mean()) - 4 / 400) < 3 * result.mean().stderr < 0.004
+
+
+def least_absolute_sum(x, y):
+    design, eye = np.c_[x.numpy(), np.ones(len(x))], np.eye(len(x))
+    costs = np.r_[np.zeros(design.shape[1]), np.ones(2 * len(x))]
+    limits = [(None, None)] * design.shape[1] + [(0, None)] * (2 * len(x))
+    return optimize.linprog(costs, A_eq=np.c_[design, eye, -eye], b_eq=y.numpy(), bounds=limits).fun
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda x, y: (x, y),
+        lambda x, y: (x.round(), y.round()),
+        lambda x, y: (x[..., [0, 0, 1]], y),
+        lambda x, y: (0 * x, y),
+        lambda x, y: (x, 0 * y),
+        lambda x, y: (x, x.sum(2)),
+        lambda x, y: (x[:, :4], y[:, :4]),
+        lambda x, y: (x, y**7),
+    ],
+    ids=["plain", "ties", "collinear", "no inputs", "constant", "no noise", "interpolating", "outliers"],
+)
+def test_laplace_reaches_the_linear_programmes_optimum(alter):
+    x, y, _ = problems.LinearGaussian(torch.ones(5).double(), 1.0).draw(40, 30, torch.device("cpu"))
+    x, y = alter(x, y)
+    fits = MaximumLikelihood(L.Laplace(0.3)).fit(x, y)
+    expected = [least_absolute_sum(*trial) for trial in zip(x, y, strict=True)]
+    assert fits.converged.all() and (fits(x) - y).abs().sum(1).tolist() == pytest.approx(expected, rel=1e-8, abs=1e-8)
+
+
+def test_laplace_with_a_ridge_closes_the_duality_gap():
+    (x, y), scale, ridge = sample(L.Laplace(), trials=1), 2.0, 30.0
+    fits = MaximumLikelihood(L.Laplace(scale), ridge=ridge, intercept=False).fit(x, y)
+    primal = (fits(x) - y).abs().sum() / scale + ridge * fits.weight.square().sum() / 2
+    x, y = x[0].numpy(), y[0].numpy()
+    dual = optimize.minimize(
+        lambda a: (np.square(a @ x).sum() / (2 * ridge) - a @ y, x @ (a @ x) / ridge - y),
+        0 * y,
+        jac=True,
+        bounds=[(-1 / scale, 1 / scale)] * len(y),
+        tol=1e-14,
+    )
+    assert fits.converged.all() and primal.item() == pytest.approx(-dual.fun, rel=1e-8)
+
+
+def test_student_ignores_outliers_at_zero():
+    x = torch.randn(200, 1, dtype=torch.float64)
+    y = 1000 + 2 * x[:, 0] + torch.randn(200)
+    y[:3] = 0
+    fits = MaximumLikelihood(L.StudentT(3)).fit(x[None], y[None])
+    peer = optimize.minimize(lambda w: -stats.t(3).logpdf(y.numpy() - w[0] - w[1] * x[:, 0].numpy()).sum(), [1000, 2])
+    assert fits.converged.all() and [fits.bias.item(), fits.weight.item()] == pytest.approx(peer.x, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "likelihood", [L.StudentT(1), L.Laplace(), L.Gaussian("predicted"), L.StudentT(3, "predicted")]
+)
+def test_a_shift_of_the_targets_shifts_the_fit(likelihood):
+    x, y = sample(L.StudentT(2))
+    plain, shifted = (MaximumLikelihood(likelihood).fit(x, y + shift) for shift in (0, 1e6))
+    shifted.bias[:, 0] -= 1e6
+    assert shifted.converged.all()
+    torch.testing.assert_close(shifted(x), plain(x), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "likelihood", [L.StudentT(3), L.FromDistribution(lambda f: torch.distributions.StudentT(3, f))]
+)
+def test_symmetric_clusters_leave_the_saddle(likelihood):
+    y = torch.tensor([[-10.0, 10.0] * 20])
+    fits = MaximumLikelihood(likelihood).fit(torch.zeros(1, 40, 1), y)
+    peer = optimize.minimize_scalar(lambda f: -stats.t(3).logpdf(y.numpy() - f).sum(), bounds=(1, 20))
+    assert fits.converged.all() and abs(fits.bias.item()) == pytest.approx(peer.x, abs=1e-3)

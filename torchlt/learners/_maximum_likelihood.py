@@ -8,14 +8,18 @@ from torch import Tensor
 
 from torchlt._core.inputs import as_integer, as_positive
 from torchlt._evaluation.predictors import Predictors
+from torchlt._optimise.least_absolute import least_absolute
 from torchlt._optimise.line_search import backtrack
+from torchlt._optimise.newton import newton_step, step_off_saddle
 from torchlt.learners._base import Learner
 from torchlt.learners._linear import Features, LinearPredictors, centre, check_features, design_matrix
-from torchlt.likelihoods import Categorical, Likelihood
+from torchlt.likelihoods import Bernoulli, Categorical, Gaussian, Laplace, Likelihood, Poisson
 from torchlt.likelihoods.internal import LocationScale
 from torchlt.losses.internal import check_likelihood
 
 _FAR = 1e7
+_STARTING_STEPS = 50
+_CONVEX = (Bernoulli, Categorical, Poisson)
 
 
 class LikelihoodFits(LinearPredictors):
@@ -27,6 +31,9 @@ class LikelihoodFits(LinearPredictors):
 
 class MaximumLikelihood(Learner):
     """Minimises Σ nll(Φw + b, y) + ridge·‖w‖²/2 by damped Newton steps, in float64. Its predictors give f.
+
+    With `Laplace` noise of a fixed scale this is a linear or quadratic programme, and is solved as one. `StudentT`
+    noise or a predicted scale may give several local minima: the fit is the one reached from the median regression.
 
     ``outputs`` is the length of a vector f; for `Categorical` it defaults to the largest label in the call plus one.
 
@@ -70,6 +77,10 @@ class MaximumLikelihood(Learner):
     def fit_first(self, x: Tensor, y: Tensor, seed: int, count: int) -> Predictors:
         self.likelihood.check_target(y)
         y = (y[..., 0] if y.shape[2:] == (1,) else y).detach().double()
+        if y.ndim > 2 and (isinstance(self.likelihood, LocationScale) or not self.likelihood.takes_vectors):
+            raise ValueError(
+                f"MaximumLikelihood takes one target for each example, got samples of shape {tuple(y.shape[1:])}"
+            )
         outputs = self._outputs(y)
         design = design_matrix(x[:count].detach(), self.features)
         if self.intercept:
@@ -78,7 +89,7 @@ class MaximumLikelihood(Learner):
         scale = torch.where(scale > 0, scale, 1.0)
         ones = design.new_ones(*design.shape[:2], int(self.intercept))
         penalty = torch.cat([self.ridge / scale.square(), 0 * ones[:, :1]], 2).mT
-        weights, converged, separable = self._newton(torch.cat([design / scale, ones], 2), y[:count], penalty, outputs)
+        weights, converged, separable = self._fit(torch.cat([design / scale, ones], 2), y[:count], penalty, outputs)
 
         weight = weights[:, : design.shape[2]] / scale.mT
         bias = weights[:, -1] - (offset @ weight)[:, 0] if self.intercept else torch.zeros_like(weights[:, 0])
@@ -101,14 +112,35 @@ class MaximumLikelihood(Learner):
         return y.shape[2] if y.shape[2:] > (1,) else max(2, int(y.max()) + 1)
 
     @torch.no_grad()
-    def _newton(self, design: Tensor, y: Tensor, penalty: Tensor, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Weights (trials, p, outputs), convergence and separation. Trials drop out as they finish."""
-        trials, n, width = design.shape
+    def _fit(self, design: Tensor, y: Tensor, penalty: Tensor, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Weights (trials, p, outputs), convergence and separation. An intercept is the design's last column."""
+        likelihood = self.likelihood
+        start = design.new_zeros(len(design), design.shape[2], outputs)
+        is_quadratic = type(likelihood) is Gaussian and not likelihood.takes_vectors
+        if is_quadratic or not isinstance(likelihood, LocationScale):
+            return self._newton(design, y, penalty, start)
+
+        # Measured from their median, shifted targets give a shifted fit.
+        level = y.median(1).values * self.intercept
+        y = y - level[:, None]
+        noise_scale = 1.0 if likelihood.takes_vectors else float(likelihood.scale)
+        median_regression = partial(least_absolute, design, y, penalty * noise_scale)
+        if type(likelihood) is Laplace and not likelihood.takes_vectors:
+            weights, converged = median_regression(self.max_steps, tolerance=1e-12)
+            separable = torch.zeros_like(converged)
+        else:
+            start[..., :1], _ = median_regression(_STARTING_STEPS, tolerance=1e-3)
+            if likelihood.takes_vectors and self.intercept:
+                spread = (y - (design @ start)[..., 0]).abs().mean(1)
+                start[:, -1, 1] = torch.where(spread > 0, spread, 1.0).log()
+            weights, converged, separable = self._newton(design, y, penalty, start)
+        weights[:, -1, 0] += level
+        return weights, converged, separable
+
+    def _newton(self, design: Tensor, y: Tensor, penalty: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`_fit`, from these weights. Trials drop out as they finish."""
+        trials, n, _ = design.shape
         vectors = self.likelihood.takes_vectors
-        if y.ndim > 2 and not vectors:
-            raise ValueError(
-                f"MaximumLikelihood takes one target for each example, got samples of shape {tuple(y.shape[1:])}"
-            )
 
         def objective(f: Tensor, weights: Tensor) -> Tensor:
             return (
@@ -119,20 +151,33 @@ class MaximumLikelihood(Learner):
         def along(f: Tensor, weights: Tensor, move: Tensor, step: Tensor, length: Tensor) -> Tensor:
             return objective(f + length * move, weights + length * step)
 
-        result = design.new_zeros(trials, width, outputs)
+        result = weights.clone()
         converged, separable = torch.zeros(2, trials, dtype=torch.bool, device=design.device)
-        active, weights = torch.arange(trials, device=design.device), result.clone()
+        active = torch.arange(trials, device=design.device)
         f = design @ weights
         value = objective(f, weights)
         for _ in range(self.max_steps):
             slope, curvature = self.likelihood.newton_terms(f if vectors else f[..., 0], y)
             gradient = design.mT @ slope.view_as(f) + penalty * weights
-            step = _newton_step(design, curvature.view(*f.shape, -1), penalty, gradient)
+            step = newton_step(design, curvature.view(*f.shape, -1), penalty, gradient)
             move, expected = design @ step, -(gradient * step).sum((1, 2))
             rounding = 1e-13 * (n + value.abs())
             done = expected <= 1e-11 * n + 10 * rounding
             length, trial = backtrack(partial(along, f, weights, move, step), value, expected, rounding)
             weights, f, value = weights + length * step, f + length * move, trial
+            if not isinstance(self.likelihood, _CONVEX) and done.any():
+                # The slope vanishes at a saddle too, as it does between two equal clusters.
+                away = torch.zeros_like(step)
+                away[done] = step_off_saddle(design[done], self._curvature(f[done], y[done]), penalty[done])
+                if away.any():
+                    gain = away.flatten(1).any(1).double()
+                    length, trial = backtrack(partial(along, f, weights, design @ away, away), value, gain, rounding)
+                    leaves = trial < value - 100 * rounding
+                    away = away * length * leaves[:, None, None]
+                    weights = weights + away
+                    f = f + design @ away
+                    value = torch.where(leaves, trial, value)
+                    done = done & ~leaves
             escaping = torch.zeros_like(done)
             if self.likelihood.can_separate and (restless := done & (move.abs().amax((1, 2)) > 0.02)).any():
                 # The gain has run out but f still moves. That is separation if the nll stays flat all along a ray.
@@ -150,15 +195,7 @@ class MaximumLikelihood(Learner):
                 )
         return result, converged, separable
 
-
-def _newton_step(design: Tensor, curvature: Tensor, penalty: Tensor, gradient: Tensor) -> Tensor:
-    """For curvatures (trials, n, outputs, outputs)."""
-    outputs = curvature.shape[-1]
-    rows = [design.mT @ (design[..., None] * curvature[:, :, None, k]).flatten(2) for k in range(outputs)]
-    hessian = torch.stack(rows, 2).flatten(1, 2)
-    diagonal = hessian.diagonal(dim1=1, dim2=2)
-    diagonal += penalty.expand(-1, -1, outputs).flatten(1)
-    # Collinear and constant columns leave directions with neither slope nor curvature.
-    diagonal += 1e-13 * diagonal + (design == 0).all(1).repeat_interleave(outputs, 1) + 1e-300
-    step: Tensor = torch.linalg.solve_ex(hessian, -gradient.flatten(1)).result
-    return step.view_as(gradient)
+    def _curvature(self, f: Tensor, y: Tensor) -> Tensor:
+        """The nll's own second derivatives (trials, n, outputs, outputs), which may be negative."""
+        _, curvature = self.likelihood.derivatives(f if self.likelihood.takes_vectors else f[..., 0], y, 2)
+        return curvature.reshape(*f.shape, -1)
