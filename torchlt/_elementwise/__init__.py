@@ -7,7 +7,7 @@ Triton kernel. `dispatch` picks among them.
 """
 
 from torchlt._elementwise import ops
-from torchlt._elementwise.arguments import check_reduction, loss_dtype, loss_shape
+from torchlt._elementwise.arguments import check_reduction, difference, loss_dtype, loss_shape
 from torchlt._elementwise.dispatch import apply, can_check, in_plain_torch, is_eager, one_pass
 from torchlt._elementwise.formula import Call, Domain, Formula, Operand, reduce, working_dtype
 from torchlt._elementwise.symbols import Value
@@ -21,6 +21,7 @@ __all__ = [
     "apply",
     "can_check",
     "check_reduction",
+    "difference",
     "in_plain_torch",
     "is_eager",
     "loss_dtype",

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlt._elementwise.formula import Call, Formula, Operand
+from torchlt._elementwise.formula import Call, Formula, Operand, working_dtype
+
+LONG_INTEGERS = frozenset({torch.int32, torch.int64, torch.uint32})
+"""The dtypes with values that float32 would round."""
 
 
 def plan_call(
@@ -49,6 +52,18 @@ def loss_shape(prediction: Tensor, target: Tensor) -> torch.Size:
 def loss_dtype(prediction: Tensor, target: Tensor) -> torch.dtype:
     """The promoted dtype; under autocast, as with torch's losses, at least float32."""
     return _joint_dtype(prediction.dtype, target.dtype, is_autocast(prediction))
+
+
+def difference(prediction: Tensor, target: Tensor) -> Tensor:
+    """prediction − target at the loss's working precision. Integers are subtracted before they are rounded."""
+    dtype = working_dtype(loss_dtype(prediction, target))
+    if prediction.dtype not in LONG_INTEGERS and target.dtype not in LONG_INTEGERS:
+        return prediction.to(dtype) - target.to(dtype)
+    rounded = prediction.double() - target.double()
+    if prediction.is_floating_point() or target.is_floating_point():
+        return rounded.to(dtype)
+    may_wrap = rounded.abs() > 2.0**62
+    return torch.where(may_wrap, rounded.to(dtype), (prediction.long() - target.long()).to(dtype))
 
 
 def is_autocast(tensor: Tensor) -> bool:

@@ -14,7 +14,15 @@ from torch.autograd import forward_ad
 from torchlt._batching import is_recording
 from torchlt._core import fusion
 from torchlt._elementwise import chunked
-from torchlt._elementwise.arguments import is_autocast, loss_dtype, loss_shape, plan_call, require_tensors
+from torchlt._elementwise.arguments import (
+    LONG_INTEGERS,
+    difference,
+    is_autocast,
+    loss_dtype,
+    loss_shape,
+    plan_call,
+    require_tensors,
+)
 from torchlt._elementwise.formula import Call, Formula, working_dtype
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -30,6 +38,11 @@ def apply(
 ) -> Tensor:
     """Check a loss's arguments, evaluate its formula and reduce it. Small calls are all overhead: keep this lean."""
     require_tensors(prediction, target)
+    if formula.of_difference and (prediction.dtype in LONG_INTEGERS or target.dtype in LONG_INTEGERS):
+        loss_shape(prediction, target)
+        dtype = dtype or loss_dtype(prediction, target)
+        prediction = difference(prediction, target)
+        target = torch.zeros_like(prediction)
     operands = [prediction, target]
     if prediction.ndim != target.ndim:
         operands = _matched(prediction, target)

@@ -45,10 +45,12 @@ class Formula:
 
     function: Callable[..., Value]
     domains: Mapping[int, Domain] = field(default_factory=dict)
+    of_difference: bool = field(default=False, kw_only=True)
+    """Whether it depends on prediction and target through their difference alone."""
 
     def weighted(self) -> "Formula":
         """This formula times one more operand, which masks even an infinite loss where it is 0."""
-        return Formula(lambda *args: ops.times(args[-1], self.function(*args[:-1])), self.domains)
+        return replace(self, function=lambda *args: ops.times(args[-1], self.function(*args[:-1])))
 
     def can_fuse(self, arity: int) -> bool:
         return all(step.op and step.op.fused for step in symbols.schedule(self.expressions(arity, True, range(arity))))

@@ -113,7 +113,7 @@ class Gaussian(LocationScale):
     tensor([2.1121])
     """
 
-    formula, _unit_variance = Formula(gaussian_nll), 1.0
+    formula, _unit_variance = Formula(gaussian_nll, of_difference=True), 1.0
 
     def noise(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
         return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
@@ -131,7 +131,7 @@ class Gaussian(LocationScale):
 class Laplace(LocationScale):
     """nll = |y − f|/b + log 2b, for the scale b."""
 
-    formula, _unit_variance = Formula(laplace_nll), 2.0
+    formula, _unit_variance = Formula(laplace_nll, of_difference=True), 2.0
 
     def noise(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
         first, second = like.new_empty(2, *like.shape).exponential_(generator=generator)
@@ -151,7 +151,7 @@ class Laplace(LocationScale):
 class StudentT(LocationScale):
     """Student's t noise with ``df`` degrees of freedom. Its mean is f only for ``df`` above 1."""
 
-    formula = Formula(student_nll)
+    formula = Formula(student_nll, of_difference=True)
 
     def __init__(self, df: float, scale: float | Literal["predicted"] = 1.0, *, learn_scale: bool = False) -> None:
         super().__init__(scale, learn_scale=learn_scale)

@@ -6,17 +6,14 @@ import torch
 from torch import Tensor
 
 from torchlt._core.inputs import as_positive
-from torchlt._elementwise import check_reduction, loss_dtype, loss_shape, reduce, working_dtype
+from torchlt._elementwise import check_reduction, difference, loss_dtype, loss_shape, reduce
 from torchlt.likelihoods import Likelihood
 from torchlt.losses._nll import check_likelihood
 
 
 def _errors(prediction: Tensor, target: Tensor) -> tuple[Tensor, torch.dtype]:
     loss_shape(prediction, target)
-    dtype = loss_dtype(prediction, target)
-    if prediction.is_floating_point() or target.is_floating_point():
-        return prediction.to(working_dtype(dtype)) - target.to(working_dtype(dtype)), dtype
-    return (prediction.long() - target.long()).to(dtype), dtype
+    return difference(prediction, target), loss_dtype(prediction, target)
 
 
 def _norm(errors: Tensor, p: float, dim: int) -> Tensor:

@@ -27,12 +27,18 @@ def _from_variance(f: Value, y: Value, variance: Value, eps: Value) -> Value:
     return 0.5 * (ops.log(variance) + squared_error(f, y) / variance)
 
 
-_SQUARED, _ABSOLUTE = ((formula, formula.weighted()) for formula in map(Formula, (squared_error, absolute_error)))
+def _plain_and_weighted(error: Callable[..., Value]) -> tuple[Formula, Formula]:
+    formula = Formula(error, of_difference=True)
+    return formula, formula.weighted()
+
+
+_SQUARED = _plain_and_weighted(squared_error)
+_ABSOLUTE = _plain_and_weighted(absolute_error)
 _VARIANCES = {
     2: Domain(0, math.inf, "var must not be negative", "predict its logarithm, or use softplus", allows_nan=True)
 }
-_GAUSSIAN = Formula(_from_variance, _VARIANCES)
-_FULL_GAUSSIAN = Formula(lambda *operands: _from_variance(*operands) + LOG_ROOT_TWO_PI, _VARIANCES)
+_GAUSSIAN = Formula(_from_variance, _VARIANCES, of_difference=True)
+_FULL_GAUSSIAN = Formula(lambda *operands: _from_variance(*operands) + LOG_ROOT_TWO_PI, _VARIANCES, of_difference=True)
 
 
 def mse_loss(
