@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt._core.inputs import TensorLike, as_tensor, require_finite
+from torchlt._core.inputs import TensorLike, as_tensor, columns_of, is_frame, require_finite
 from torchlt._geometry.bits import lexicographic_order
 
 Real: TypeAlias = int | float | Fraction
@@ -142,7 +142,7 @@ def _read_numbers(points: TensorLike) -> tuple[Tensor, np.ndarray | None]:
     if isinstance(points, Tensor) and points.dtype == torch.uint64:
         points = points.cpu().numpy()
     plain = isinstance(points, np.ndarray) and points.dtype.char not in "OgLQ"
-    if isinstance(points, Tensor) or plain:
+    if isinstance(points, Tensor) or plain or type(points).__module__.startswith("scipy.sparse"):
         given = as_tensor(points, "points").detach()
         values = given.double()
         if not values.sum().isfinite():
@@ -150,9 +150,16 @@ def _read_numbers(points: TensorLike) -> tuple[Tensor, np.ndarray | None]:
         rounds = given.dtype == torch.int64 and bool((values.abs() >= 2**53).any())
         return values, given.cpu().numpy().astype(object) if rounds else None
     # NumPy would round a large integer that stands beside a float.
-    items = points.to_numpy(object) if hasattr(points, "columns") else np.array(points, dtype=object)
+    items = _as_objects(points)
     if any(np.ndim(item) for item in items.flat[:1]):
         raise ValueError("points must be rectangular: every set needs the same number of points and coordinates")
     reals = np.vectorize(as_real, [object])(items, "points")
     floats = np.vectorize(nearest_float, [np.float64])(reals)
     return torch.from_numpy(floats), None if (floats.astype(object) == reals).all() else reals
+
+
+def _as_objects(points: TensorLike) -> np.ndarray:
+    if not is_frame(points):
+        return np.array(points, dtype=object)
+    columns = [np.array(column, dtype=object) for _, column in columns_of(points)]
+    return np.stack(columns, 1) if columns else np.empty((points.shape[0], 0), dtype=object)
