@@ -4,11 +4,15 @@ Sizes follow the kind of device and never its free memory: they decide which ran
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def working_bytes(device: torch.device) -> int:
@@ -36,12 +40,41 @@ def empty(
 
 
 def require_memory(size: int, device: torch.device, what: str) -> None:
-    """Raise ``MemoryError`` if ``size`` bytes are more than the device has."""
+    """Raise ``MemoryError`` if ``size`` bytes are more than the device has, or than this process may use."""
     if size <= working_bytes(device):
         return
+    limit, source = min(_limits(device))
+    if size > limit:
+        raise MemoryError(f"{what} needs {size / 2**30:,.1f} GiB, and {source} {limit / 2**30:,.1f} GiB")
+
+
+def _limits(device: torch.device) -> Iterator[tuple[int, str]]:
+    """Each limit in bytes, with the words that introduce it."""
     if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = psutil.virtual_memory().total
-    if size > total:
-        raise MemoryError(f"{what} needs {size / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB")
+        yield torch.cuda.get_device_properties(device).total_memory, f"{device} has"
+        return
+    yield psutil.virtual_memory().total, f"{device} has"
+    for limit in _group_limits():
+        yield limit, "the memory limit of this container or job is"
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        used = process.memory_info()
+        # These count mapped libraries too, which take gigabytes before any work starts.
+        for kind, taken, command in ((psutil.RLIMIT_AS, used.vms, "-v"), (psutil.RLIMIT_DATA, used.data, "-d")):
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
+                yield max(0, limit - taken), f"ulimit {command} leaves"
+
+
+def _group_limits() -> Iterator[int]:
+    """The memory limits of this process's Linux control group and those above it, in either version."""
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with suppress(OSError, ValueError):  # a container sees only its own level; no limit reads "max"
+                    yield int((_GROUPS / controllers / folder / name).read_text())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from torchlt._core.memory import chunk_length
+from torchlt._core.memory import chunk_length, require_memory
 from torchlt.gp._evidence import posterior_root
 from torchlt.likelihoods import Bernoulli
 
@@ -37,6 +37,7 @@ def _log_logistic_normal(mean: Tensor, variance: Tensor) -> Tensor:
 def of_many_classes(mean: Tensor, covariance: Tensor, draws: int, seed: int) -> Tensor:
     """E softmax(f) by scrambled Sobol points in opposite pairs. Every test point gets the same ones."""
     classes = mean.shape[-1]
+    require_memory(48 * draws * classes, mean.device, f"draws={draws:,} for {classes} classes")
     uniform = torch.quasirandom.SobolEngine(classes, scramble=True, seed=seed).draw(-(-draws // 2), dtype=torch.float64)
     z = torch.special.ndtri(uniform + 2.0**-31).to(mean.device).T
     z = torch.cat([z, -z], 1)

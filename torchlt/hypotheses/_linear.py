@@ -1,5 +1,6 @@
 """Classes that are linear functions of some lift of the points."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
@@ -171,7 +172,13 @@ class LinearClass(HypothesisClass, ABC):
         if first.n in (points.n, 64) and self.is_shattered(first):  # spares a slow elimination in high dimensions
             return 2.0**first.n
         ((_, vectors),) = self._by_rank(points, torch.zeros(1, dtype=torch.int64, device=points.device))
-        return max(2.0 ** min(vectors.shape[1] - 1, 1000), 2 * Bases(vectors).estimate_leaves(2))
+        _, rank, n = vectors.shape
+        if rank == 0:
+            return 1.0
+        # A basis has two patterns where vectors are many, and far more where they are few beside the rank.
+        per_basis = min(2 * subsets_up_to(n - 1, rank - 1) // math.comb(n - 1, rank - 1), 2**1000)
+        estimate = max(2.0 ** min(rank - 1, 1000), per_basis * Bases(vectors).estimate_leaves(2))
+        return min(estimate, 2.0**1000)
 
     def is_shattered(self, points: Points) -> Tensor:
         n = points.n + self.anchored

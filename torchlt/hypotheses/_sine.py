@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlt._core.inputs import TensorLike
+from torchlt._core.memory import require_memory
 from torchlt._geometry import bits
 from torchlt._geometry.chunks import Chunk, deduplicate, spans
 from torchlt._geometry.points import Points, Real, as_real, nearest_float
@@ -47,6 +48,7 @@ class Sine(HypothesisClass):
         return Bound(math.inf, "on the powers of two, the binary digits of a spell any labeling")
 
     def best_points(self, n: int) -> TensorLike:
+        require_memory(n * n // 8, torch.device("cpu"), f"a witness of {n:,} powers of two")
         return [[2**power] for power in range(n)]
 
     def chunks(self, points: Points) -> Iterator[Chunk]:

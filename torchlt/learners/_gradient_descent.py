@@ -16,6 +16,8 @@ from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Loss, Scorer
 from torchlt.learners._base import Learner
 
+_MOST_STEPS = 10**9
+
 
 class GradientDescent(Learner):
     """Trains a fresh ``make_model()`` for each trial.
@@ -26,7 +28,7 @@ class GradientDescent(Learner):
     Args:
         make_model: Builds a new module at each call.
         loss: What to minimise, under its own reduction.
-        steps: The number of updates. Give this or ``epochs``.
+        steps: The number of updates, up to 10⁹. Give this or ``epochs``.
         epochs: The number of passes over the sample, each of ``size // batch_size`` updates.
         optimizer: Called as ``optimizer(parameters, lr=lr)``.
         lr: The learning rate.
@@ -95,12 +97,19 @@ class GradientDescent(Learner):
             augment=augment,
             cuda_graph=cuda_graph,
         )
+        self._check_steps(1)
+
+    def _check_steps(self, size: int) -> None:
+        if (steps := self._recipe.total_steps(size)) > _MOST_STEPS:
+            raise ValueError(f"training stops at {_MOST_STEPS:,} updates, and steps or epochs asks for {steps:,}")
 
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int | None:
+        self._check_steps(size)
         trial_bytes, self.needs_whole_blocks = self._recipe.needs(x, y, size)
         return trial_bytes
 
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
+        self._check_steps(x.shape[1])
         self._scorer.check_target(y)
         fits = self._recipe.fit(x, y, seed)
         if fits.one_by_one is not None and not self._has_warned:

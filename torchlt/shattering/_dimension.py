@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchlt._core.inputs import Device, TensorLike, as_device, as_integer, as_positive
+from torchlt._core.memory import require_memory
 from torchlt._core.progress import progress_bar
 from torchlt._core.random import derive_seed, seeded
 from torchlt._geometry import bits
@@ -21,6 +22,7 @@ from torchlt.shattering._matrix_search import ShatteredColumns
 from torchlt.shattering._questions import check_class, counts_of, read, verified
 
 _EXHAUSTIVE = "exhaustive search"
+_COORDINATE_BYTES = 64
 _MOST_SETS = 400_000  # to go through when there is no time limit
 _MOST_POINTS = 10  # to try when there is neither a time limit nor an upper bound
 _POPULATION, _GENERATIONS, _TRAINED_SETS = 64, 24, 4
@@ -69,6 +71,10 @@ class _Search:
     def read(self, points: TensorLike) -> Points:
         sets = read(self.cls, points)[0]
         return Points(sets.values.to(self.device), sets.unrounded)
+
+    def require_room(self, n: int) -> None:
+        """Every answer comes with a point set, which is built on the host and then sorted."""
+        require_memory(_COORDINATE_BYTES * n * (self.cls.dim or 1), torch.device("cpu"), f"a witness of {n:,} points")
 
     def known_set(self, n: int) -> Points | None:
         points = torch.zeros(0, self.cls.dim or 1, device="cpu") if n == 0 else self.cls.best_points(n)
@@ -185,6 +191,7 @@ def growth_function(
     Bounds(exactly 49; above: exhaustive search)
     """
     run, n = _Search(cls, time_limit, seed, device, progress), as_integer(n, "n", 0)
+    run.require_room(n)
     bound, known = cls.growth_bound(n), run.known_set(n)
     if known is not None and (count := cls.proved_count(known) if n else 1) == bound.value:
         return Bounds(count, count, witness(known), bound.reason)
@@ -250,6 +257,7 @@ def shattered_set(
 
 def _shattered(run: _Search, n: int) -> Bounds:
     """Bounds on the growth function at n, good enough to tell whether it is 2ⁿ where that can be told."""
+    run.require_room(n)
     bound, known = run.cls.growth_bound(n), run.known_set(n)
     if bound.value < 1 << n:
         return Bounds(0, bound.value, None, bound.reason)

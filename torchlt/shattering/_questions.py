@@ -1,5 +1,6 @@
 """Questions about given point sets."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -17,7 +18,7 @@ from torchlt.hypotheses.internal import NoExactMethod, SubsetClass, split_confli
 from torchlt.shattering._labelings import Found, Labelings
 
 MOST_STEPS = 2**40
-"""Counting by enumeration is refused for a set with more labelings than about this."""
+"""Counting by enumeration is refused for a set with more labelings than about this, or fewer in many dimensions."""
 
 
 def check_class(cls: HypothesisClass) -> None:
@@ -64,6 +65,15 @@ def _typical_count(cls: HypothesisClass, sets: Points, harmless: float) -> float
     return sum(cls.estimate_count(sets[index : index + 1]) for index in samples) / len(samples)
 
 
+def _most_labelings(dim: int, estimate: float) -> float:
+    """Past three dimensions each labeling costs more, by about the cube: a deeper search, through larger nodes.
+
+    Points with few labelings use few of their dimensions.
+    """
+    used = min(dim, math.log2(max(1.0, min(estimate, MOST_STEPS))))
+    return MOST_STEPS / max(1.0, used / 3) ** 3
+
+
 def count(cls: HypothesisClass, points: TensorLike) -> Tensor:
     """How many labelings the class gives each set of ``points`` (..., n, dim): int64, of the batch's shape.
 
@@ -78,12 +88,15 @@ def count(cls: HypothesisClass, points: TensorLike) -> Tensor:
 def counts_of(cls: HypothesisClass, sets: Points) -> Tensor:
     if sets.n == 0 or len(sets) == 0:
         return torch.ones(len(sets), dtype=torch.int64, device=sets.device)
-    if not isinstance(cls, SubsetClass) and (estimate := _typical_count(cls, sets, MOST_STEPS)) > MOST_STEPS:
+    if isinstance(cls, SubsetClass):  # which has a formula
+        return cls.count(sets)
+    estimate = _typical_count(cls, sets, _most_labelings(sets.dim, MOST_STEPS))
+    if estimate > (limit := _most_labelings(sets.dim, estimate)):
         if cls.is_shattered(sets).all():
             return as_counts([1 << sets.n] * len(sets), sets.device)
         raise OverflowError(
-            f"these points have some {estimate:.0e} labelings or more, and counting stops at {MOST_STEPS:.0e}; "
-            "growth_function bounds the count"
+            f"these points have some {estimate:.0e} labelings or more, and counting stops at {limit:.0e} "
+            f"in {sets.dim} dimensions; growth_function bounds the count"
         )
     return cls.count(sets)
 
