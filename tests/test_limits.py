@@ -34,13 +34,21 @@ def classifier():
         (lambda: shattering.shattered_set(hypotheses.Sine(), 10**7), MemoryError, "witness .* GiB"),
         (lambda: shattering.count(hypotheses.Halfspaces(40), torch.randn(45, 40)), OverflowError, "counting stops at"),
         (lambda: shattering.count(hypotheses.Halfspaces(30), torch.randn(35, 30)), OverflowError, "counting stops at"),
-        (lambda: shattering.count(hypotheses.Boxes(40), torch.randn(36, 40)), OverflowError, "counting stops at"),
         (lambda: classifier().predict(torch.zeros(1, 1), draws=10**12), MemoryError, "draws=.* GiB"),
     ],
 )
 def test_hopeless_work_is_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize(("dim", "n"), [(40, 36), (20, 40), (40, 200)])
+def test_boxes_in_many_dimensions_are_refused_whatever_the_points(dim, n):
+    for _ in range(5):
+        points = torch.randn(n, dim)
+        points[0] = 0  # a shattered set would have an answer
+        with pytest.raises(OverflowError, match="counting stops at"):
+            shattering.count(hypotheses.Boxes(dim), points)
 
 
 def test_many_dimensions_with_few_labelings_are_counted():

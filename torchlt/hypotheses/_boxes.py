@@ -24,6 +24,8 @@ from torchlt.hypotheses._counted import from_here_up, level_sets
 from torchlt.hypotheses._line import widened
 from torchlt.hypotheses._tight import BoxUnions, Corners
 
+_SAMPLED_POINTS, _SAMPLED_LABELINGS = 40, 256
+
 
 @dataclass(frozen=True)
 class Box(Hypothesis):
@@ -89,7 +91,8 @@ class Boxes(HypothesisClass):
                 yield chunk._replace(sets=batch[chunk.sets])
 
     def estimate_count(self, points: Points) -> float:
-        return _TightBoxes(points).estimate_leaves(64)
+        # In many dimensions descents miss most leaves of so deep a tree, but random labelings often have a box.
+        return max(_TightBoxes(points).estimate_leaves(64), _sampled_count(points[:, :_SAMPLED_POINTS]))
 
     def is_shattered(self, points: Points) -> Tensor:
         return _is_alone_on_a_face(points).all(1)
@@ -117,6 +120,20 @@ class Boxes(HypothesisClass):
 
 def _as_box(low: Corners, high: Corners) -> Box:
     return Box(low[0], high[0])
+
+
+def _sampled_count(points: Points) -> float:
+    """One set's count, from the share of random labelings whose bounding box holds no other point."""
+    generator = torch.Generator().manual_seed(0)
+    labelings = torch.rand(_SAMPLED_LABELINGS, points.n, 1, generator=generator, device="cpu") < 0.5
+    ranks = points.ranks()[0].cpu()
+    found = 0
+    for chosen in labelings.split(chunk_length(16 * ranks.numel(), ranks.device)):
+        low = torch.where(chosen, ranks, points.n).amin(1, keepdim=True)
+        high = torch.where(chosen, ranks, -1).amax(1, keepdim=True)
+        held = ((low <= ranks) & (ranks <= high)).all(2, keepdim=True)
+        found += int((held == chosen).all(1).sum())
+    return max(0, found - 1) / _SAMPLED_LABELINGS * 2.0**points.n  # a single find may be luck
 
 
 def _is_alone_on_a_face(points: Points) -> Tensor:
