@@ -4,6 +4,8 @@ Data is a tree of tuples and mappings. Its leaves are columns with a row for eac
 frames, series, SciPy sparse matrices, or lists. Leaves stay as they came until someone needs numbers.
 """
 
+import copy
+import mmap
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -69,3 +71,25 @@ def _take(leaf: Any, index: Index) -> Any:
     if scipy.sparse.issparse(leaf):
         return leaf.tocsr()[index].asformat(leaf.format)
     return leaf[index] if isinstance(index, slice) else [leaf[row] for row in index.tolist()]
+
+
+def is_mapped(leaf: Any) -> bool:
+    """Whether this is an array whose memory is a file's."""
+    while isinstance(leaf, np.ndarray):
+        leaf = leaf.base
+        if isinstance(leaf, mmap.mmap):
+            return True
+    return False
+
+
+def own_copy(tree: Tree) -> Tree:
+    """A copy that the user's later changes do not reach. Arrays in files stay there."""
+    return map_leaves(_own_copy, tree)
+
+
+def _own_copy(leaf: Any) -> Any:
+    if is_mapped(leaf):
+        return leaf
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if hasattr(leaf, "copy") else copy.copy(leaf)

@@ -15,6 +15,8 @@ class Learner(ABC):
     needs_whole_blocks = True
     """Whether a trial's fit may depend on the block that it is in, as through random numbers drawn for all at once.
     If not, an experiment's last block holds only the trials that count, and takes less time."""
+    takes_gaps = False
+    """Whether `fit` lets inputs that are not finite through."""
 
     @abstractmethod
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
@@ -36,7 +38,8 @@ class Learner(ABC):
                 "fit needs x of shape (trials, n, dim) and y of shape (trials, n, ...), none of them empty, "
                 f"got {tuple(inputs.shape)} and {tuple(targets.shape)}"
             )
-        require_finite(inputs, "x")
+        if not self.takes_gaps:
+            require_finite(inputs, "x")
         require_finite(targets, "y")
         seed = derive_seed(as_integer(seed, "seed", 0), "fit")
         with seeded(seed, inputs.device):

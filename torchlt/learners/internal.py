@@ -2,5 +2,7 @@
 
 from torchlt.learners._bootstrap import Bootstrap
 from torchlt.learners._erm import search_bytes
+from torchlt.learners._failures import Failures
+from torchlt.learners._pairing import paired
 
-__all__ = ["Bootstrap", "search_bytes"]
+__all__ = ["Bootstrap", "Failures", "paired", "search_bytes"]

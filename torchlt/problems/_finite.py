@@ -1,35 +1,59 @@
 """Problems made of a data set."""
 
+import copy
 from abc import abstractmethod
+from functools import cached_property
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from torchlt._core.inputs import TensorLike, as_examples, drop_column, require_finite
 from torchlt._core.memory import chunk_length
 from torchlt._core.results import Estimate, RunningMean
+from torchlt._data import rows as row_data
 from torchlt._data.hashes import content_order
 from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Scorer
 from torchlt.problems._base import Problem, Risks, Sample, losses_in_chunks
+from torchlt.problems._labels import Classes, read_targets
+from torchlt.problems._table import Table, read_inputs
 
 
 class _DataSet(Problem):
     """Keeps its own copy of the rows, sorted by content so that their order in the input changes nothing."""
 
-    def __init__(self, x: TensorLike, y: TensorLike) -> None:
-        inputs, targets = (tensor.detach() for tensor in as_examples(x, y))
-        if inputs.numel() == 0 or targets.numel() == 0:
-            raise ValueError(f"x and y must not be empty, got shapes {tuple(inputs.shape)} and {tuple(targets.shape)}")
-        require_finite(inputs, "x")
-        require_finite(targets, "y")
-        inputs, targets = inputs[:, None] if inputs.ndim == 1 else inputs, drop_column(targets).to(inputs.device)
-        order = content_order(inputs, targets).to(inputs.device)
-        self.x, self.y = inputs[order].contiguous(), targets[order].contiguous()
-        self._placed = (self.x, self.y)
+    classes: Classes | None = None
+    """Labels that came as text, sorted. ``y`` holds places in it."""
+    _table: Table | None = None  # of data that is more than finite numbers in memory
+    _order: Tensor | None = None
+    _placed: tuple[Tensor, Tensor] | None = None
+
+    def __init__(self, x: Any, y: Any) -> None:
+        targets, self.classes = read_targets(y)
+        if targets.ndim == 0:
+            raise ValueError("x and y need a row for each example, got a single number for y")
+        inputs = read_inputs(x, len(targets))
+        _check_shapes(inputs, targets)
+        self._order = content_order(inputs, targets)
+        if isinstance(inputs, Tensor):
+            targets = targets.to(inputs.device)
+        self.y = targets[self._order.to(targets.device)].contiguous()
+        if isinstance(inputs, Tensor) and self.classes is None and inputs.isfinite().all():
+            self.x = inputs[self._order.to(inputs.device)].contiguous()
+            return
+        # Numbers reach a learner as a tensor where its inputs do, and where they came in no kind of array.
+        is_array = isinstance(inputs, Tensor) or row_data.is_mapped(inputs)
+        as_given = self.classes is not None or (hasattr(y, "shape") and not is_array)
+        self._table = Table(inputs, row_data.plain(y) if as_given else targets, self._order, self.classes)
+
+    @cached_property
+    def x(self) -> Tensor:
+        """The sorted inputs as one tensor. A table with text or gaps has none, and the error names the column."""
+        assert self._table is not None
+        return self._table.numbers(torch.arange(len(self.y), device="cpu")[:, None])
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        if self._placed[0].device != device:
+        if self._placed is None or self._placed[0].device != device:
             self._placed = (self.x.to(device), self.y.to(device))
         return self._placed
 
@@ -50,11 +74,52 @@ class _DataSet(Problem):
         return Sample(x, y, rows)
 
 
+def _check_shapes(inputs: row_data.Tree, targets: Tensor) -> None:
+    lengths = {row_data.length(leaf) for leaf in row_data.leaves(inputs)} - {None}
+    shapes = row_data.map_leaves(lambda leaf: tuple(getattr(leaf, "shape", [row_data.length(leaf)])), inputs)
+    if lengths != {len(targets)}:
+        raise ValueError(f"x and y need a row for each example, got shapes {shapes} and {tuple(targets.shape)}")
+    if targets.numel() == 0 or 0 in getattr(inputs, "shape", ()):
+        raise ValueError(f"x and y must not be empty, got shapes {shapes} and {tuple(targets.shape)}")
+
+
+def is_data_set(problem: Problem) -> TypeGuard[_DataSet]:
+    """Whether this problem only picks rows. A subclass that works on their inputs needs those as numbers."""
+    if not isinstance(problem, Population | Holdout):
+        return False
+    kind = Population if isinstance(problem, Population) else Holdout
+    return all(getattr(type(problem), name) is getattr(kind, name) for name in ("draw", "take", "on", "risks", "truth"))
+
+
+def table_of(problem: _DataSet, *, even_of_numbers: bool = False) -> Table | None:
+    """The rows as they came. Plain numbers have no table, unless one is asked for."""
+    if problem._table is not None or not even_of_numbers:
+        return problem._table
+    order = torch.arange(len(problem.y), device="cpu") if problem._order is None else problem._order
+    unsorted = order.argsort().to(problem.x.device)
+    return Table(problem.x[unsorted], problem.y[unsorted], order, None)
+
+
+def numbered(problem: _DataSet, table: Table, targets: Tensor | None = None) -> Problem:
+    """The same problem with the table's row numbers for inputs, and perhaps with other targets."""
+    result = copy.copy(problem)
+    result.x = table.row_numbers
+    result.y = problem.y if targets is None else targets
+    result._table = result._placed = None
+    return result
+
+
 class Population(_DataSet):
-    """The rows are the distribution: samples are drawn with replacement, and true risk is the exact mean over rows."""
+    """The rows are the distribution: samples are drawn with replacement, and true risk is the exact mean over rows.
+
+    Args:
+        x: A row for each example: an array, which may be memory-mapped, a data frame, a sparse matrix, a list of
+            strings, or a mapping or tuple of those.
+        y: The targets: numbers, or labels as text, which losses get as places in ``classes``.
+    """
 
     def draw_rows(self, trials: int, size: int, device: torch.device) -> Tensor:
-        return torch.randint(len(self.x), (trials, size), device=device)
+        return torch.randint(len(self.y), (trials, size), device=device)
 
     def draw_bytes(self, size: int) -> int:
         return 8 * size
@@ -65,28 +130,33 @@ class Population(_DataSet):
         mean = RunningMean()
         for _, values, masses in losses_in_chunks(predictors, scorer, *self.on(device)):
             mean.add(values, masses)
-        return Risks.exact(mean.estimate().value, len(self.x))
+        return Risks.exact(mean.estimate().value, len(self.y))
 
 
 class Holdout(_DataSet):
-    """Real data: each trial trains on rows drawn without replacement, and is judged on all the others."""
+    """Real data: each trial trains on rows drawn without replacement, and is judged on all the others.
+
+    Args:
+        x: A row for each example, in any form that `Population` takes.
+        y: The targets: numbers, or labels as text, which losses get as places in ``classes``.
+    """
 
     conditional = True
 
     def check_size(self, size: int) -> None:
-        if size >= len(self.x):
+        if size >= len(self.y):
             raise ValueError(
-                f"a Holdout of {len(self.x)} rows needs smaller sizes, to leave rows to judge on; got {size}"
+                f"a Holdout of {len(self.y)} rows needs smaller sizes, to leave rows to judge on; got {size}"
             )
 
     def draw_bytes(self, size: int) -> int:
-        return 8 * len(self.x)
+        return 8 * len(self.y)
 
     def draw_rows(self, trials: int, size: int, device: torch.device) -> Tensor:
         self.check_size(size)
         parts = []
-        for part in torch.arange(trials, device="cpu").split(chunk_length(8 * len(self.x), device)):
-            parts.append(torch.rand(len(part), len(self.x), dtype=torch.float64, device=device).topk(size).indices)
+        for part in torch.arange(trials, device="cpu").split(chunk_length(8 * len(self.y), device)):
+            parts.append(torch.rand(len(part), len(self.y), dtype=torch.float64, device=device).topk(size).indices)
         return torch.cat(parts)
 
     def risks(
@@ -105,5 +175,5 @@ class Holdout(_DataSet):
             unseen = unseen.scatter_(1, columns, False)[:, 1:-1]
             mean.add(torch.where(unseen, values, 0.0), unseen if masses is None else masses * unseen)
         held_out = mean.estimate()
-        estimate = Estimate(held_out.value, held_out.stderr, len(self.x) - trained_on.rows.shape[1])
+        estimate = Estimate(held_out.value, held_out.stderr, len(self.y) - trained_on.rows.shape[1])
         return Risks(estimate, held_out.value.new_zeros(()))

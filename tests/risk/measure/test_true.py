@@ -43,7 +43,7 @@ def test_holdout_is_refused():
 
 def test_bad_problems():
     with pytest.raises(ValueError, match="row 1"):
-        problems.Population([[1.0], [torch.nan]], [0, 1])
+        problems.Population([[1.0], [2.0]], [0, torch.nan])
     with pytest.raises(ValueError, match=r"\(dim,\) or \(\)"):
         problems.Synthetic(distributions.Normal(torch.zeros(2, 2), 1), torch.sin, likelihoods.Gaussian())
     with pytest.raises(ValueError, match="a row for each example"):

@@ -20,7 +20,7 @@ from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Loss, Scorer
 from torchlt._trials import Block, Columns, Runner
 from torchlt.learners import Learner
-from torchlt.learners.internal import Bootstrap
+from torchlt.learners.internal import Bootstrap, Failures, paired
 from torchlt.problems import Population, Problem
 from torchlt.risk._experiments.decompositions import Decomposition, decomposition
 from torchlt.risk._experiments.fits import check_learner, draw_and_fit, trial_bytes
@@ -109,6 +109,8 @@ def bias_variance(
         )
     scorer, size, draws = Scorer(loss), as_integer(size, "size"), as_integer(draws, "draws", 2)
     problem.check_size(size)
+    failures = Failures()
+    learner, problem = paired(learner, problem, scorer.loss, failures)
     runner = Runner(
         [size],
         as_integer(trials, "trials", 3),
@@ -146,6 +148,7 @@ def bias_variance(
     total = GroupSums(runner.trials)
     for block, columns in blocks:
         total.add(block, columns)
+    failures.report(int(total.columns["diverged"]), runner.trials)
     risk, bias, variance, noise = _estimates(parts, total.columns["sums"], runner.trials, exact)
     return BiasVariance(risk, bias, variance, noise if parts.knows_noise else None, total.columns["diverged"])
 
@@ -173,7 +176,6 @@ def _sums_by_group(predictors: Predictors, parts: Decomposition, x: Tensor, kept
     """Sum the statistics of trials i, i + 25, … of a block at each test point."""
     whole, sums, first, width = kept // _GROUPS * _GROUPS, None, 0, 16
     failed = torch.zeros(kept, dtype=torch.bool, device=x.device)
-    failed = failed if predictors.diverged is None else predictors.diverged[:kept]
     while first < len(x):
         length = min(2**14, chunk_length(len(predictors) * (predictors.example_bytes + 24 * width), x.device))
         rows = slice(first, first + length)
@@ -189,6 +191,8 @@ def _sums_by_group(predictors: Predictors, parts: Decomposition, x: Tensor, kept
             failed = failed | values.isnan().flatten(1).any(1)
         first = rows.stop
     assert sums is not None
+    if predictors.diverged is not None:  # read last, since a trial may fail as it predicts
+        failed = failed | predictors.diverged[:kept]
     return {"sums": sums.masked_fill_(failed.any(), torch.nan), "diverged": failed.sum()}
 
 

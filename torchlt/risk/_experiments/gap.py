@@ -13,6 +13,7 @@ from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Loss, Scorer
 from torchlt._trials import Block, Columns, Runner, as_sizes
 from torchlt.learners import Learner
+from torchlt.learners.internal import Failures, paired
 from torchlt.problems import Problem, Sample
 from torchlt.problems.internal import losses_in_chunks
 from torchlt.risk._experiments.fits import check_learner, draw_and_fit, trial_bytes
@@ -53,6 +54,8 @@ def risk_gap(
     check_learner(learner)
     scorer, sizes = Scorer(loss), as_sizes(sizes)
     draws = None if draws is None else as_integer(draws, "draws", 2)
+    failures = Failures()
+    learner, problem = paired(learner, problem, scorer.loss, failures)
     runner = Runner(
         sizes,
         trials,
@@ -82,6 +85,7 @@ def risk_gap(
         return {"empirical": empirical, "true": true, "shared": shared, **marks}
 
     table = runner.table(run_block, lambda size: trial_bytes(learner, samples, size, place))
+    failures.report(int(table["true"].isnan().sum()), table["true"].numel())
     shared = table["shared"].sum(1) / runner.trials**2
     return RiskGap(sizes, table["empirical"], table["true"], shared, problem.conditional)
 

@@ -5,9 +5,10 @@ import torch
 from torchlt._core.inputs import Device, as_device, as_integer
 from torchlt._core.random import derive_seed, seeded
 from torchlt._core.results import Estimate
-from torchlt._evaluation.predictors import Feed, Model, Separate
+from torchlt._evaluation.predictors import Feed, Model, Predictors, Separate
 from torchlt._evaluation.scorer import Loss, Scorer
 from torchlt.problems import Problem
+from torchlt.problems.internal import OnRows, is_data_set, numbered, rows_or_tensors, table_of
 
 
 def check_problem(problem: Problem) -> None:
@@ -20,7 +21,13 @@ def true_risk(
 ) -> Estimate:
     """The expected loss on a new example, in eval mode: exact where the problem knows it, else from ``draws`` draws.
 
-    Examples are drawn on ``device``: by default the model's, and the CPU for a plain callable.
+    Args:
+        model: A module or a callable. It gets a table's rows as they came or, if it cannot take those, as a tensor.
+        problem: The source of examples.
+        loss: What to average.
+        seed: Fixes the draws.
+        draws: The number of examples, where the risk needs Monte Carlo.
+        device: Where examples are drawn: by default the model's device, and the CPU for a plain callable.
 
     >>> from torchlt import losses, problems
     >>> model = torch.nn.Linear(2, 1, bias=False).requires_grad_(False)
@@ -32,5 +39,18 @@ def true_risk(
     scorer, draws = Scorer(loss), as_integer(draws, "draws", 2)
     device = as_device(device or Feed(model).device or "cpu")
     with torch.no_grad(), seeded(derive_seed(as_integer(seed, "seed", 0), "true risk"), device):
-        estimate = problem.risks(Separate([model]), scorer, draws, device, None).estimate
+        predictors, problem = _as_predictors(model, problem, device)
+        estimate = problem.risks(predictors, scorer, draws, device, None).estimate
     return Estimate(estimate.value[0], estimate.stderr[0], estimate.n)
+
+
+def _as_predictors(model: Model, problem: Problem, device: torch.device) -> tuple[Predictors, Problem]:
+    """The model as predictors, with a problem that gives the inputs that those take."""
+    if not is_data_set(problem) or (table := table_of(problem)) is None:
+        return Separate([model]), problem
+    row_numbers = table.row_numbers[None].to(device)
+
+    def attempt(as_tensors: bool) -> Predictors:
+        return OnRows([model], table, as_tensors=as_tensors).tried_on(row_numbers)
+
+    return rows_or_tensors(attempt, table, device), numbered(problem, table)
