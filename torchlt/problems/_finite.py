@@ -5,6 +5,7 @@ from abc import abstractmethod
 from functools import cached_property
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,6 +73,17 @@ class _DataSet(Problem):
         """The samples at these places (trials, size)."""
         x, y = (part.index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in self.on(rows.device))
         return Sample(x, y, rows)
+
+
+def _scratch(shape: tuple[int, int], device: torch.device) -> Tensor:
+    """Float64 memory that the next call can use again.
+
+    torch aligns its blocks, so a freed one is too short for another of its size once a small result has settled
+    beside it, and the heap grows by a block for each result. NumPy's blocks fit where they were.
+    """
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape))
+    return torch.empty(shape, dtype=torch.float64, device=device)
 
 
 def _check_shapes(inputs: row_data.Tree, targets: Tensor) -> None:
@@ -154,10 +166,11 @@ class Holdout(_DataSet):
 
     def draw_rows(self, trials: int, size: int, device: torch.device) -> Tensor:
         self.check_size(size)
-        parts = []
-        for part in torch.arange(trials, device="cpu").split(chunk_length(8 * len(self.y), device)):
-            parts.append(torch.rand(len(part), len(self.y), dtype=torch.float64, device=device).topk(size).indices)
-        return torch.cat(parts)
+        rows = torch.empty(trials, size, dtype=torch.int64, device=device)
+        for part in rows.split(chunk_length(8 * len(self.y), device)):
+            keys = _scratch((len(part), len(self.y)), device).uniform_()
+            part.copy_(keys.topk(size).indices)
+        return rows
 
     def risks(
         self, predictors: Predictors, scorer: Scorer, draws: int, device: torch.device, trained_on: Sample | None
