@@ -63,7 +63,7 @@ class Packing:
 
     def read(self, row_numbers: Tensor) -> Tensor:
         """The packed inputs (..., width) of rows (..., 2)."""
-        return _pack(self.slots, self._tensors(row_numbers)).unflatten(0, row_numbers.shape[:-1])
+        return torch.unflatten(_pack(self.slots, self._tensors(row_numbers)), 0, row_numbers.shape[:-1])
 
     def adapt(self, recipe: Recipe) -> Recipe:
         """The same training, with a model and an augmentation that get the inputs apart."""

@@ -24,7 +24,7 @@ def paired(learner: Learner, problem: Problem, loss: object, failures: Failures)
         return learner._for_experiment(problem, loss, failures)
     if not is_data_set(problem) or (table := table_of(problem)) is None:
         return learner, problem
-    if isinstance(learner, Function):
+    if isinstance(learner, Function) and type(learner).fit_block is Function.fit_block:
         return FunctionOnRows(learner, table), numbered(problem, table)
     if isinstance(learner, GradientDescent) and table.has_several_inputs:
         packing = Packing(table)

@@ -103,7 +103,7 @@ def _accepts(model: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
 
 def _for_module(leaf: Any, feed: Feed) -> Any:
     """Numbers on the module's device. Integers stay integers, since among several inputs they are often indices."""
-    if not hasattr(leaf, "shape"):
+    if rows.length(leaf) is None:
         return leaf
     try:
         values = as_tensor(leaf, "x")

@@ -36,7 +36,7 @@ class Table:
     def __init__(self, x: rows.Tree, y: Any, order: Tensor, classes: Classes | None) -> None:
         self.x = rows.own_copy(x)
         self.y = rows.own_copy(y)
-        self.order = order.cpu().numpy()
+        self.order: np.ndarray = order.cpu().numpy()
         self.classes = classes
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Table:
 
     def positions(self, row_numbers: Tensor) -> np.ndarray:
         """Where these rows (..., 2) are in the user's data, as one list."""
-        return self.order[row_numbers[..., 0].flatten().cpu().numpy()]
+        return self.order.take(row_numbers[..., 0].flatten().cpu().numpy())
 
     def inputs(self, row_numbers: Tensor) -> rows.Tree:
         """A new copy of these rows' inputs, in the type that they came in."""
@@ -98,7 +98,7 @@ class Table:
         positions = self.positions(row_numbers)
         values = finite_numbers(rows.take(self.x, positions), positions, "x")
         values = values[:, None] if values.ndim == 1 else values
-        return values.unflatten(0, row_numbers.shape[:-1]).to(row_numbers.device)
+        return torch.unflatten(values, 0, row_numbers.shape[:-1]).to(row_numbers.device)
 
 
 def finite_numbers(leaf: Any, positions: np.ndarray, name: str) -> Tensor:
