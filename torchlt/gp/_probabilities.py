@@ -42,5 +42,9 @@ def of_many_classes(mean: Tensor, covariance: Tensor, draws: int, seed: int) -> 
     z = torch.cat([z, -z], 1)
     roots = posterior_root(covariance, covariance.diagonal(dim1=-2, dim2=-1) + 1e-100).reshape(-1, classes, classes)
     length = chunk_length(64 * z.numel(), mean.device)
-    parts = zip(mean.reshape(-1, classes, 1).split(length), roots.split(length), strict=True)
-    return torch.cat([(centre + root @ z).softmax(1).mean(2) for centre, root in parts]).view_as(mean)
+    centres = mean.reshape(-1, classes, 1)
+    chances = centres.new_empty(len(centres), classes)  # a list of small parts would fragment the heap
+    for first in range(0, len(centres), length):
+        part = slice(first, first + length)
+        chances[part] = (centres[part] + roots[part] @ z).softmax(1).mean(2)
+    return chances.view_as(mean)
