@@ -1,21 +1,19 @@
 """The Python state that users' code can reach, to tell whether it changes and to put it back."""
 
-import argparse
 import gc
 import random
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from torchlt._core.authorship import is_installed, is_users, names_in
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
 _MOST_ITEMS = 1000  # a longer container holds data: we watch its items, but do not look inside them
@@ -100,14 +98,14 @@ class PythonState:
     def _watch_object(self, name: str, value: object) -> None:
         """Only what is stored is read: an attribute's getter could do anything, such as import a module."""
         kind = type(value)
-        if not callable(value) and not _is_users(kind):
+        if not callable(value) and not is_users(kind):
             self._waiting += [(name, stream) for stream in _streams_within(value)]
             return
         self._waiting.append((name, kind))
         with suppress(AttributeError):
             self._watch_entries(kind.__name__, object.__getattribute__(value, "__dict__"), None)
         for slot, descriptor in vars(kind).items():
-            if isinstance(descriptor, MemberDescriptorType) and _is_users(kind):
+            if isinstance(descriptor, MemberDescriptorType) and is_users(kind):
                 self._watch_attribute(name, value, slot)
         if isinstance(value, _CACHED_FUNCTION):
             self._waiting += [(name, stream) for stream in _streams_within(value)]
@@ -181,7 +179,7 @@ class PythonState:
     def _watch_function(self, function: FunctionType) -> None:
         code = function.__code__
         cells: Iterable[tuple[str, CellType]] = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        if _is_installed(code.co_filename):  # it may still wrap a function of the user's
+        if is_installed(code.co_filename):  # it may still wrap a function of the user's
             self._waiting += [(name, cell.cell_contents) for name, cell in cells if _holds_callable(cell)]
             return
         for name, cell in cells:
@@ -191,11 +189,11 @@ class PythonState:
         self._watch_entries(function.__name__, vars(function), None)
         self._waiting += [(function.__name__, function.__defaults__), (function.__name__, function.__kwdefaults__)]
         for module in map(function.__globals__.get, names):
-            if isinstance(module, ModuleType) and not _is_installed(vars(module).get("__file__")):
+            if isinstance(module, ModuleType) and not is_installed(vars(module).get("__file__")):
                 self._watch_entries(module.__name__, vars(module), names & vars(module).keys())
 
     def _watch_class(self, kind: type) -> None:
-        for base in filter(_is_users, kind.__mro__):
+        for base in filter(is_users, kind.__mro__):
             for attribute, value in vars(base).items():
                 if isinstance(value, FunctionType | staticmethod | classmethod | property):
                     self._waiting.append((attribute, value))
@@ -233,13 +231,6 @@ def _stream_position(value: object) -> object:
     return object() if isinstance(value, Iterator | random.SystemRandom) else None
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-
-
 def _streams_within(value: object) -> list[object]:
     """The generators close inside a library's object, such as a SciPy distribution or a function's cache."""
     found: list[object] = []
@@ -250,24 +241,3 @@ def _streams_within(value: object) -> list[object]:
         found += [item for item in layer if issubclass(type(item), _GENERATORS)]
     # The global ones are seeded for each trial, and watched apart.
     return [item for item in found if item is not np.random.mtrand._rand]
-
-
-@cache
-def _is_installed(path: str | None) -> bool:
-    """Whether code is Python's, a library's or ours, and so not the user's own."""
-    if path is None or path.startswith(("<frozen", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))):
-        return True
-    return any(map(_holds_libraries, Path(path).parents))
-
-
-@cache
-def _holds_libraries(folder: Path) -> bool:
-    on_path = any(folder == Path(entry).absolute() for entry in sys.path)
-    return folder.name.endswith("-packages") or (on_path and any(folder.glob("*.dist-info")))
-
-
-def _is_users(kind: type) -> bool:
-    if kind in (SimpleNamespace, argparse.Namespace) or kind.__module__ == "__main__":
-        return True
-    module = sys.modules.get(kind.__module__)
-    return module is None or not _is_installed(getattr(module, "__dict__", {}).get("__file__"))

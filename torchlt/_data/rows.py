@@ -4,7 +4,9 @@ Data is a tree of tuples and mappings. Its leaves are columns with a row for eac
 frames, series, SciPy sparse matrices, or lists. Leaves stay as they came until someone needs numbers.
 """
 
+import copy
 import math
+import mmap
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -81,3 +83,25 @@ def _take(leaf: Any, index: Index) -> Any:
 def sliceable(leaf: Any) -> Any:
     """The leaf in a form from which rows can be taken again and again at little cost."""
     return leaf.tocsr() if scipy.sparse.issparse(leaf) and leaf.format != "csc" else leaf
+
+
+def is_mapped(leaf: Any) -> bool:
+    """Whether this is an array whose memory is a file's."""
+    while isinstance(leaf, np.ndarray):
+        leaf = leaf.base
+        if isinstance(leaf, mmap.mmap):
+            return True
+    return False
+
+
+def own_copy(tree: Tree) -> Tree:
+    """A copy that the user's later changes do not reach. Arrays in files stay there."""
+    return map_leaves(_own_copy, tree)
+
+
+def _own_copy(leaf: Any) -> Any:
+    if is_mapped(leaf):
+        return leaf
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if hasattr(leaf, "copy") else copy.copy(leaf)

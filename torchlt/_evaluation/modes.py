@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlt._batching.python_state import names_in
+from torchlt._core.authorship import names_in
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 500, 100, 5
 _TRAINING_FLAGS = {"aten::dropout": 2, "aten::feature_dropout": 2, "aten::alpha_dropout": 2, "aten::batch_norm": 5}
@@ -151,7 +151,8 @@ def _is_frozen_in_training(module: nn.Module) -> bool:
         return any(args.get("training", args.get("train")) is True and args.get("p") != 0 for args in named)
     if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
         for kind, position in _TRAINING_FLAGS.items():
-            inputs = [list(node.inputs()) for node in module.graph.findAllNodes(kind)]
+            graph: Any = module.graph
+            inputs = [list(node.inputs()) for node in graph.findAllNodes(kind)]
             if any(values[position].toIValue() is True and values[1].toIValue() != 0 for values in inputs):
                 return True
     return False

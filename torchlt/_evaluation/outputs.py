@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from torchlt._core.inputs import as_tensor, is_frame, is_series
+from torchlt._core.inputs import as_tensor, is_frame
 
 Output: TypeAlias = Hashable | Callable[[Any], Any] | None
 """The key, attribute or position of the predictions in a model's output, or a function of that output."""
@@ -59,22 +59,17 @@ def _described(output: Any) -> str:
 
 
 def numbers_or_text(values: Any, name: str) -> Tensor | list[str]:
-    """A tensor, or else labels that are all strings."""
+    """A tensor, or else one column of labels that are all strings."""
     try:
         return as_tensor(values, name)
     except TypeError:
-        if not (
-            isinstance(values, list | tuple | np.ndarray)
-            or is_series(values)
-            or is_frame(values)
-            or hasattr(values, "categories")
-        ):
-            raise
         labels = np.asarray(values, dtype=object)
-        if labels.shape[1:] not in ((), (1,)) or not any(isinstance(label, str) for label in labels.flat):
+        is_column = labels.ndim > 0 and labels.shape[1:] in ((), (1,))
+        if not is_column or not any(isinstance(label, str) for label in labels.flat):
             raise
-        if not all(isinstance(label, str) for label in labels.flat):
+    for row, label in enumerate(labels.flat):
+        if not isinstance(label, str):
             raise ValueError(
-                f"{name} has a missing label, or mixes text with numbers; fill or drop such rows"
-            ) from None
-        return [str(label) for label in labels.flat]
+                f"{name} has {label!r} in row {row}, among labels that are text; fill or drop missing labels"
+            )
+    return [str(label) for label in labels.flat]

@@ -81,7 +81,7 @@ class Scorer:
             )
         rows = values.reshape(len(values), -1).to(working_dtype(values.dtype))
         if is_counted_by_class:
-            masses = counted = target.long() != ignored
+            masses = counted = target.long().ne(ignored or 0)
             if self.traits.weighs_classes and unreduced.weight is not None:
                 masses = unreduced.weight.to(rows)[target * counted] * counted
             return rows.sum(1), masses.reshape(len(rows), -1).sum(1)

@@ -25,6 +25,8 @@ class Traits:
     """It can take a score for each class, with class numbers as targets."""
     weighs_classes: bool = False
     """Its mean is over the weights of the targets that it does not ignore."""
+    is_distance: bool = False
+    """It depends on the prediction less the target alone."""
     sums_outputs: bool = False
     takes_signs: bool = False
     counts_errors: bool = False
@@ -38,24 +40,25 @@ class Traits:
 
 
 _ELEMENTWISE = Traits(elementwise=True)
+_DISTANCE = Traits(elementwise=True, is_distance=True)
 _CLASS_LOG = Traits(scores_classes=True, weighs_classes=True, takes="logits", formula="class log")
 _TABLE: dict[type, Traits] = {
-    nn.MSELoss: replace(_ELEMENTWISE, formula="squared"),
-    nn.L1Loss: replace(_ELEMENTWISE, formula="absolute"),
+    nn.MSELoss: replace(_DISTANCE, formula="squared"),
+    nn.L1Loss: replace(_DISTANCE, formula="absolute"),
     nn.BCELoss: replace(_ELEMENTWISE, takes="probabilities", formula="binary log"),
     nn.BCEWithLogitsLoss: replace(_ELEMENTWISE, takes="logits", formula="binary log"),
     nn.PoissonNLLLoss: _ELEMENTWISE,
-    nn.SmoothL1Loss: _ELEMENTWISE,
-    nn.HuberLoss: _ELEMENTWISE,
+    nn.SmoothL1Loss: _DISTANCE,
+    nn.HuberLoss: _DISTANCE,
     nn.KLDivLoss: replace(_ELEMENTWISE, sums_outputs=True),
     nn.SoftMarginLoss: replace(_ELEMENTWISE, takes_signs=True, takes="margins"),
     nn.HingeEmbeddingLoss: Traits(takes_signs=True),
     nn.CrossEntropyLoss: _CLASS_LOG,
     nn.NLLLoss: replace(_CLASS_LOG, takes="log probabilities"),
     nn.MultiMarginLoss: Traits(scores_classes=True, takes="margins"),
-    losses.LpLoss: _ELEMENTWISE,
+    losses.LpLoss: _DISTANCE,
     losses.KLLoss: _ELEMENTWISE,
-    losses.LargeDeviationLoss: replace(_ELEMENTWISE, counts_errors=True),
+    losses.LargeDeviationLoss: replace(_DISTANCE, counts_errors=True),
     losses.ZeroOneLoss: Traits(scores_classes=True, counts_errors=True, decides=True, formula="zero-one"),
 }
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt._batching.python_state import _is_installed, _is_users, _names_in
+from torchlt._core.authorship import is_installed, is_users, names_in
 
 Fingerprint: TypeAlias = dict[str, str]
 """A digest for each function and value, under the path that leads to it, such as "loss/limit"."""
@@ -60,7 +60,7 @@ def _summary(value: Any) -> str:
     """A value as text, without its `_parts` and without addresses, file names or line numbers."""
     if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} {_contents(value)}"
-    if isinstance(value, FunctionType) and not _is_installed(value.__code__.co_filename):
+    if isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
         return _text(value.__code__)
     if isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type | np.ufunc):
         return value.__name__
@@ -115,7 +115,7 @@ def _parts(value: Any) -> Parts:
     elif isinstance(value, property):
         yield "getter", value.fget
     elif isinstance(value, type):
-        for base in filter(_is_users, reversed(value.__mro__)):
+        for base in filter(is_users, reversed(value.__mro__)):
             for name, member in vars(base).items():
                 if not name.startswith("__") or isinstance(member, FunctionType):
                     yield f"{base.__name__}.{name}", member
@@ -128,15 +128,15 @@ def _function_parts(function: FunctionType) -> Parts:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
             yield name, cell.cell_contents
-    if _is_installed(code.co_filename):
+    if is_installed(code.co_filename):
         return
     yield "defaults", function.__defaults__
     yield "keyword defaults", function.__kwdefaults__
-    names = [name for name in dict.fromkeys(_names_in(code)) if not name.startswith("__")]
+    names = [name for name in dict.fromkeys(names_in(code)) if not name.startswith("__")]
     for name in filter(function.__globals__.__contains__, names):
         value = function.__globals__[name]
         yield name, value
-        if isinstance(value, ModuleType) and not _is_installed(vars(value).get("__file__")):
+        if isinstance(value, ModuleType) and not is_installed(vars(value).get("__file__")):
             yield from ((f"{name}.{member}", vars(value)[member]) for member in names if member in vars(value))
 
 
@@ -144,7 +144,7 @@ def _holds_settings(value: object) -> bool:
     """Other objects of libraries, such as loggers, files and generators, hold the state of one process."""
     kind = type(value)
     is_estimator = hasattr(kind, "get_params")
-    return callable(value) or _is_users(kind) or is_estimator or f"{kind.__module__}.".startswith(_TRANSPARENT)
+    return callable(value) or is_users(kind) or is_estimator or f"{kind.__module__}.".startswith(_TRANSPARENT)
 
 
 def _object_parts(value: object) -> Parts:
@@ -152,7 +152,7 @@ def _object_parts(value: object) -> Parts:
     yield "class", type(value)
     with suppress(AttributeError):
         yield from list(object.__getattribute__(value, "__dict__").items())
-    for base in filter(_is_users, type(value).__mro__):
+    for base in filter(is_users, type(value).__mro__):
         for name, slot in vars(base).items():
             if isinstance(slot, MemberDescriptorType) and not name.startswith("__"):
                 with suppress(AttributeError):  # an empty slot

@@ -12,7 +12,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from torch import Tensor
 
 from torchlt._core.inputs import TensorLike, require_finite
-from torchlt._evaluation.predictors import evaluating
+from torchlt._evaluation.modes import evaluating
 from torchlt.gp import _evidence
 from torchlt.gp._conditioning import condition
 from torchlt.gp._covariance import can_be_tiled

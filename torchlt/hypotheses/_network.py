@@ -12,7 +12,8 @@ from torchlt._core.inputs import as_integer, as_positive, drop_column
 from torchlt._core.random import derive_seed
 from torchlt._ensemble import Recipe
 from torchlt._ensemble.training import check_factory
-from torchlt._evaluation.predictors import Feed, evaluating
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.modes import evaluating
 from torchlt._geometry import bits
 from torchlt._geometry.chunks import Chunk
 from torchlt._geometry.points import Points

@@ -13,7 +13,8 @@ from torchlt._ensemble import Recipe
 from torchlt._ensemble.stacked import Stacked
 from torchlt._ensemble.training import check_factory
 from torchlt._evaluation.predictors import Predictors
-from torchlt._evaluation.scorer import Loss, Scorer
+from torchlt._evaluation.scorer import Scorer
+from torchlt._evaluation.traits import Loss
 from torchlt.learners._base import Learner
 
 _MOST_STEPS = 10**9

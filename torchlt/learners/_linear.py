@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from torchlt._core.inputs import TensorLike
-from torchlt._evaluation.predictors import Feed, Predictors, evaluating
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.predictors import Predictors
 
 Features: TypeAlias = Callable[[Tensor], TensorLike] | None
 _CHECKED_ROWS = 4

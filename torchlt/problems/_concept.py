@@ -8,11 +8,11 @@ from torch.distributions import Distribution
 
 from torchlt._core.inputs import TensorLike, as_labels, as_positive
 from torchlt._core.random import coin_flips, seeded
-from torchlt._evaluation.predictors import Predictors, Separate, evaluating
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.predictors import Predictors, Separate
 from torchlt._evaluation.scorer import Scorer
 from torchlt.hypotheses import Hypothesis
 from torchlt.hypotheses.internal import BoxUnions
-from torchlt.losses import ZeroOneLoss
 from torchlt.problems._base import Problem, Risks, Sample, Truth
 from torchlt.problems._cdf import ProductCdf, corners, volume
 from torchlt.problems._distributions import as_inputs
@@ -77,7 +77,7 @@ class Concept(Problem):
         boxes = (predictors.low, predictors.high) if isinstance(predictors, BoxUnions) else None
         if isinstance(predictors, Separate) and len(predictors) == 1 and (one := corners(predictors[0])) is not None:
             boxes = (one[0][None].to(device), one[1][None].to(device))
-        known = self._cdf is not None and self.in_unit_cube is not None and type(scorer.loss) is ZeroOneLoss
+        known = self._cdf is not None and self.in_unit_cube is not None and scorer.traits.formula == "zero-one"
         if not known or self._cdf is None or boxes is None or boxes[0].shape[-1] != self.dim:
             return super().risks(predictors, scorer, draws, device, trained_on)
         return Risks.exact(self.error_in_unit_cube(*map(self._cdf, boxes)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from torch.distributions import Distribution
 from torchlt import losses
 from torchlt._core.inputs import TensorLike, as_positive, as_tensor, drop_column, require_finite
 from torchlt._core.random import seeded
-from torchlt._evaluation.predictors import Feed, Predictors, evaluating
+from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.predictors import Predictors
 from torchlt._evaluation.scorer import Scorer
-from torchlt.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from torchlt.likelihoods import Bernoulli, Categorical, Likelihood
 from torchlt.losses.internal import check_likelihood
 from torchlt.problems._base import Problem, Risks, Sample, Truth
 from torchlt.problems._distributions import as_inputs
@@ -122,17 +125,18 @@ class LinearGaussian(Problem):
     def risks(
         self, predictors: Predictors, scorer: Scorer, draws: int, device: torch.device, trained_on: Sample | None
     ) -> Risks:
-        affine, loss = predictors.affine(), scorer.loss
+        affine, formula = predictors.affine(), scorer.traits.formula
         if affine is not None and affine[0].shape[1] == len(self.weight):
             weight, bias = (part.to(device, torch.float64) for part in affine)
             # The residual is normal, with mean `bias`.
             variance = (weight - self.weight.to(device)).square().sum(1) + self.noise_std**2
-            if type(loss) is losses.MSELoss:
+            if formula == "squared":
                 return Risks.exact(variance + bias.square())
-            if type(loss) is losses.L1Loss:
+            if formula == "absolute":
                 spread = (2 * variance).sqrt().clamp(min=1e-300)
                 ratio = bias / spread
                 return Risks.exact(spread * (-ratio.square()).exp() / math.sqrt(math.pi) + bias * ratio.erf())
-            if type(loss) is losses.NegativeLogLikelihood and type(loss.likelihood) is Gaussian:
-                return Risks.exact(loss.likelihood.nll((variance + bias.square()).sqrt(), torch.zeros_like(bias)))
+            if formula == "gaussian":
+                likelihood = cast(losses.NegativeLogLikelihood, scorer.loss).likelihood
+                return Risks.exact(likelihood.nll((variance + bias.square()).sqrt(), torch.zeros_like(bias)))
         return super().risks(predictors, scorer, draws, device, trained_on)

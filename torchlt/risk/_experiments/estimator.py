@@ -13,8 +13,9 @@ from torchlt._core.random import checksum, host_state
 from torchlt._core.ranks import Group, collective
 from torchlt._core.results import Estimate, format_table
 from torchlt._core.storage import Location, Storable
-from torchlt._evaluation.predictors import evaluating
-from torchlt._evaluation.scorer import Loss, Scorer
+from torchlt._evaluation.modes import evaluating
+from torchlt._evaluation.scorer import Scorer
+from torchlt._evaluation.traits import Loss
 from torchlt._trials import Block, Columns, Runner
 from torchlt.problems.internal import in_float64
 from torchlt.risk._experiments.identity import describe
