@@ -37,17 +37,28 @@ def _is_leaf(value: object) -> bool:
     return not isinstance(value, dict | tuple)
 
 
+def _is_flat(tree: Tree) -> bool:
+    """Most batches are a plain dictionary of tensors, for which torch's tree utilities would cost more than a model."""
+    return type(tree) is dict and all(type(value) is Tensor for value in tree.values())
+
+
 def leaves(tree: Tree) -> list[Any]:
-    return [tree] if _is_leaf(tree) else pytree.tree_leaves(tree, is_leaf=_is_leaf)
+    if _is_leaf(tree):
+        return [tree]
+    return list(tree.values()) if _is_flat(tree) else pytree.tree_leaves(tree, is_leaf=_is_leaf)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    return function(tree) if _is_leaf(tree) else pytree.tree_map(function, tree, is_leaf=_is_leaf)
+    if _is_leaf(tree):
+        return function(tree)
+    if _is_flat(tree):
+        return {key: function(value) for key, value in tree.items()}
+    return pytree.tree_map(function, tree, is_leaf=_is_leaf)
 
 
 def length(leaf: Any) -> int | None:
     """A leaf's number of rows, or ``None`` for a setting such as a number or a flag."""
-    if isinstance(leaf, list):
+    if type(leaf) is list:
         return len(leaf)
     shape = getattr(leaf, "shape", None)
     if shape is not None:

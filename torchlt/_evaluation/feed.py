@@ -71,7 +71,8 @@ class Feed:
         kind, failures = self._kind(inputs), []
         for way in self._candidates(inputs, self._ways.get(kind)):
             try:
-                args, kwargs = self._arranged(rows.map_leaves(partial(self._converted, way.form), inputs), way.style)
+                convert = partial(self._converted, way.form)
+                args, kwargs = self._arranged(tuple(rows.map_leaves(convert, part) for part in inputs), way.style)
                 predictions = self._predictions((stand_in or self.model)(*args, **kwargs), length)
             except (torch.OutOfMemoryError, MemoryError, UnclearOutput):
                 raise
@@ -88,7 +89,7 @@ class Feed:
         return partial(rows.map_leaves, partial(self._converted, form, copy=False))
 
     def _kind(self, inputs: Inputs) -> object:
-        return self.dtype, *(type(part) for part in inputs), *map(_outline, rows.leaves(inputs))
+        return self.dtype, *map(type, inputs), *[_outline(leaf) for part in inputs for leaf in rows.leaves(part)]
 
     @cached_property
     def _ways(self) -> dict[object, _Way]:
