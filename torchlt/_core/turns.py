@@ -3,10 +3,12 @@
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _PATIENCE = 1.0  # seconds
+_POOL, _JOBLIB = os.path.join("multiprocessing", "pool.py"), os.path.join("joblib", "parallel.py")
 
 
 class Turns:
@@ -22,21 +24,35 @@ class Turns:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._holder = 0
+        self._holder = self._depth = self._turns_ended = 0
 
     @contextmanager
     def one(self) -> Iterator[None]:
         lock = self._lock
-        while not lock.acquire(timeout=_PATIENCE):
-            if self._holder_waits():
+        if lock.acquire(timeout=_PATIENCE) or self._wait(lock):
+            self._holder, self._depth = threading.get_ident(), self._depth + 1
+            try:
                 yield
-                return
-        self._holder = threading.get_ident()
-        try:
-            yield
-        finally:
-            lock.release()
+            finally:
+                self._depth -= 1
+                self._turns_ended += self._depth == 0
+                lock.release()
+            return
+        turns_ended = self._turns_ended
+        yield
+        if self._turns_ended != turns_ended:  # so the holder was not waiting for this thread
+            raise RuntimeError(
+                "two threads ran seeded torchlt calls at once, and one of them waited for further threads, so their "
+                "random numbers may be mixed; run such calls one after another, or in separate processes"
+            )
 
-    def _holder_waits(self) -> bool:
-        frame = sys._current_frames().get(self._holder)
-        return frame is not None and frame.f_code.co_filename == threading.__file__
+    def _wait(self, lock: "threading.RLock") -> bool:
+        """Take the lock, unless its holder is found waiting for threads."""
+        in_a_pool = any(frame.filename.endswith(_POOL) for frame in traceback.extract_stack())
+        while True:
+            frame = sys._current_frames().get(self._holder)
+            path = "" if frame is None else frame.f_code.co_filename
+            if path == threading.__file__ or (in_a_pool and path.endswith(_JOBLIB)):
+                return False
+            if lock.acquire(timeout=_PATIENCE):
+                return True

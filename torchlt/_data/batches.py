@@ -64,7 +64,7 @@ class Anatomy:
 
     def structured(self, value: Any, length: int) -> rows.Tree:
         """Tuples and dictionaries for structure, and lists for rows, whichever of them the data came in."""
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) or hasattr(value, "tocsr"):
             return value
         if isinstance(value, Mapping):
             return {key: self.structured(item, length) for key, item in value.items()}
@@ -83,7 +83,14 @@ class Anatomy:
                 raise TypeError('with groups="batch", each batch must be (x, y, labels); a key needs a mapping')
             groups = items.pop()
         if callable(self.target):
-            return items[:-1] or items, self.target(batch), groups
+            watched = _WatchedTuple(batch)
+            target = self.target(batch if hasattr(batch, "_fields") else watched)
+            if len(items) > 1 and watched.places_read and len(items) - 1 not in watched.places_read:
+                raise ValueError(
+                    "target= reads an item that the model gets, and the last item would be dropped; give the target's "
+                    "position as target=, which keeps it from the model, or put the target last"
+                )
+            return items[:-1] or items, target, groups
         position = -1 if self.target is None else self.target
         if len(items) < 2 or not isinstance(position, int) or not -len(items) <= position < len(items):
             raise TypeError(f"{FORMS}, got a batch of {len(items)} items, and target={self.target!r}")
@@ -94,6 +101,8 @@ class Anatomy:
         keys = list(batch) if isinstance(batch, Mapping) else narwhals.from_native(batch, eager_only=True).columns
         taken = []
         if callable(self.target):
+            if not isinstance(batch, Mapping):
+                raise TypeError("for a frame, target= must name a column, so that the model does not see it")
             target = self.target(batch)
         else:
             taken.append(_present(_TARGET_KEYS if self.target is None else [self.target], keys, "target"))
@@ -105,6 +114,18 @@ class Anatomy:
         if isinstance(batch, Mapping):
             return [{key: value for key, value in batch.items() if key not in taken}], target, groups
         return [narwhals.from_native(batch, eager_only=True).drop(taken).to_native()], target, groups
+
+
+class _WatchedTuple(tuple[Any, ...]):
+    """Notes which of its items are read by position."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.places_read: set[int] = set()
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        self.places_read.update(places if isinstance(places, range) else [places])
+        return super().__getitem__(index)
 
 
 def mismatch(first: Any, second: Any) -> ValueError:

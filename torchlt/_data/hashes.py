@@ -77,13 +77,20 @@ def _sparse_sums(part: Any, factors: Tensor, finer: bool) -> Tensor:
 
 def _numeric_parts(data: rows.Tree, length: int | None) -> Iterator[Any]:
     """Every column as numbers, in order."""
-    for leaf in rows.leaves(rows.plain(data)):
+    for leaf in rows.leaves(_by_key(rows.plain(data))):
         if length is not None and rows.length(leaf) != length:
             continue
         if is_frame(leaf):
             yield from (_as_numbers(column) for _, column in columns_of(leaf))
         elif rows.length(leaf) is not None:
             yield _as_numbers(leaf)
+
+
+def _by_key(tree: rows.Tree) -> rows.Tree:
+    """The same data, in which the order of a dictionary's keys no longer shows."""
+    if type(tree) is dict:
+        return tuple(_by_key(tree[key]) for key in sorted(tree, key=str))
+    return tuple(map(_by_key, tree)) if isinstance(tree, tuple) else tree
 
 
 def _as_numbers(column: Any) -> Any:

@@ -23,6 +23,8 @@ class Loader:
     def __init__(self, data: Any, *, independent: bool, unpadded: bool, with_places: bool) -> None:
         self.source = _without_progress_bar(data)
         self.names_workers = self.knows_places = self.is_collated = False
+        self.workers: deque[int] = deque()
+        """With ``names_workers``, the worker of each batch that has been fetched and not yet taken."""
         self.samplers: list[Any] = []
         self._places: deque[list[Any]] | None = None
         if independent and isinstance(self.source, torch_data.dataloader._BaseDataLoaderIter):
@@ -32,14 +34,18 @@ class Loader:
             self.core = None
             return
         self.is_collated = self.core.collate_fn is torch_data.default_collate
-        if independent:
+        if independent or unpadded:
             _refuse_unknown_rows(wrappers, self.core)
+        if independent:
+            _refuse_repeated_parts(self.core.dataset)
         if isinstance(self.core.dataset, torch_data.IterableDataset):
             changes = self._for_a_stream() if independent else {}
         else:
             changes = self._for_indices(independent, unpadded, with_places)
         if changes:
-            self.source = _rebuilt(wrappers, self.core, changes | {"persistent_workers": False, "_iterator": None})
+            inner = copy.copy(self.core)
+            vars(inner).update(changes, persistent_workers=False, _iterator=None)
+            self.source = _rewrapped(wrappers, _NotingWorkers(inner, self.workers) if self.names_workers else inner)
 
     def next_places(self, seen: int, length: int) -> Tensor:
         """The next batch's indices in the data set, or else its positions."""
@@ -68,9 +74,10 @@ class Loader:
         self.knows_places = self.is_collated and is_batched
         if independent:
             samplers.refuse_weights(self.samplers)
-            _refuse_repeated_parts(self.core.dataset)
         if independent or unpadded:
-            sampler = samplers.whole(given, keep_last=independent and not samplers.shuffles(self.samplers))
+            sampler = samplers.whole(
+                given, len(self.core.dataset), keep_last=independent and not samplers.shuffles(self.samplers)
+            )
         if with_places and self.knows_places:
             self._places = deque()
         refuses_repeats = independent and not samplers.never_repeats(self.samplers)
@@ -91,6 +98,21 @@ class _WithWorker:
         return worker.id, self.collate(items)
 
 
+class _NotingWorkers:
+    """Takes the numbers off again, before any wrapper of the loader sees them."""
+
+    def __init__(self, loader: DataLoader[Any], workers: deque[int]) -> None:
+        self._loader, self._workers = loader, workers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        for worker, batch in self._loader:
+            self._workers.append(worker)
+            yield batch
+
+
 def _without_progress_bar(data: Any) -> Any:
     while type(data).__module__.startswith("tqdm.") and getattr(data, "iterable", None) is not None:
         data = data.iterable
@@ -107,10 +129,8 @@ def _layers(data: Any) -> Iterator[Any]:
         yield from _layers(getattr(data, name))
 
 
-def _rebuilt(wrappers: list[Any], core: DataLoader[Any], changes: dict[str, Any]) -> Any:
+def _rewrapped(wrappers: list[Any], inner: Any) -> Any:
     """Copies of the wrappers, which still move batches and keep ranks in step, around a changed copy of the loader."""
-    inner = copy.copy(core)
-    vars(inner).update(changes)
     for wrapper in reversed(wrappers):
         outer = object.__new__(type(wrapper))  # copy.copy would believe accelerate's __class__
         vars(outer).update(vars(wrapper), **{str(_inner_name(wrapper)): inner})
@@ -119,7 +139,10 @@ def _rebuilt(wrappers: list[Any], core: DataLoader[Any], changes: dict[str, Any]
 
 
 def _refuse_unknown_rows(wrappers: list[Any], core: DataLoader[Any]) -> None:
-    if any(getattr(wrapper, "skip_batches", 0) for wrapper in wrappers):
+    if any(
+        getattr(layer, "skip_batches", 0)
+        for layer in [*wrappers, *samplers.layers(core.batch_sampler), *samplers.layers(core.sampler)]
+    ):
         raise ValueError("this loader skips its first batches, which may change the distribution; pass the whole one")
     dealers = [getattr(wrapper, "state", None) for wrapper in wrappers] + [core.dataset]
     if any(type(dealer).__module__.startswith("accelerate.") and dealer.num_processes > 1 for dealer in dealers):
@@ -130,16 +153,22 @@ def _refuse_unknown_rows(wrappers: list[Any], core: DataLoader[Any]) -> None:
 
 
 def _refuse_repeated_parts(dataset: Any) -> None:
-    if isinstance(dataset, torch_data.Subset | torch_data.ConcatDataset):
+    if isinstance(dataset, torch_data.Subset | torch_data.ConcatDataset | torch_data.ChainDataset):
         origins = _origins(dataset, {})
         if len(np.unique(origins)) < len(origins):
             raise ValueError(f"this {type(dataset).__name__} repeats a row, and copies are not independent; drop them")
 
 
-def _origins(dataset: Any, sources: dict[int, int]) -> np.ndarray:
+def _origins(dataset: Any, sources: dict[object, int]) -> np.ndarray:
     """A number for each row, from its place in the data set that finally holds it."""
     if isinstance(dataset, torch_data.Subset):
-        return _origins(dataset.dataset, sources)[samplers.as_keys(dataset.indices)]
-    if isinstance(dataset, torch_data.ConcatDataset):
+        keys = samplers.as_keys(dataset.indices)
+        if all(isinstance(key, int) for key in keys):
+            return _origins(dataset.dataset, sources)[keys]
+        return np.array([sources.setdefault((id(dataset.dataset), key), len(sources)) << 40 for key in keys])
+    if isinstance(dataset, torch_data.ConcatDataset | torch_data.ChainDataset) and isinstance(
+        dataset.datasets, list | tuple
+    ):
         return np.concatenate([_origins(part, sources) for part in dataset.datasets])
-    return np.arange(len(dataset)) + (sources.setdefault(id(dataset), len(sources)) << 40)
+    length = 1 if isinstance(dataset, torch_data.IterableDataset) else len(dataset)
+    return np.arange(length) + (sources.setdefault(id(dataset), len(sources)) << 40)

@@ -63,7 +63,7 @@ class Reader:
         seen = 0
         source = self._slices(most_rows) if self.is_whole else self.loader.source
         for item in source:
-            worker, item = item if self.loader.names_workers else (None, item)
+            worker = self.loader.workers.popleft() if self.loader.names_workers else None
             batch = self.anatomy.split(item)
             if self._tracks_places:
                 self.places = self.loader.next_places(seen, batch.length)

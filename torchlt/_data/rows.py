@@ -24,7 +24,7 @@ Index: TypeAlias = slice | np.ndarray | Tensor
 
 def plain(tree: Tree) -> Tree:
     """The same data in plain dictionaries and tuples, which torch's tree utilities know."""
-    if isinstance(tree, Mapping):
+    if isinstance(tree, Mapping) and not hasattr(tree, "tocsr"):
         return {key: plain(value) for key, value in tree.items()}
     if not isinstance(tree, tuple):
         return tree
@@ -34,7 +34,7 @@ def plain(tree: Tree) -> Tree:
 
 
 def _is_leaf(value: object) -> bool:
-    return not isinstance(value, dict | tuple)
+    return not isinstance(value, dict | tuple) or hasattr(value, "tocsr")  # one sparse format is a dictionary
 
 
 def _is_flat(tree: Tree) -> bool:
@@ -58,7 +58,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 def length(leaf: Any) -> int | None:
     """A leaf's number of rows, or ``None`` for a setting such as a number or a flag."""
-    if type(leaf) is list:
+    if isinstance(leaf, list):
         return len(leaf)
     shape = getattr(leaf, "shape", None)
     if shape is not None:

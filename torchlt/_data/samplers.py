@@ -58,15 +58,15 @@ def is_own_choice(samplers: Sequence[Any]) -> bool:
     return bool(samplers) and not isinstance(samplers[-1], SequentialSampler | RandomSampler | DistributedSampler)
 
 
-def whole(sampler: Any, keep_last: bool) -> Any:
+def whole(sampler: Any, rows: int, keep_last: bool) -> Any:
     """The sampler without the rows that make shards equal and, with ``keep_last``, with those that it would drop."""
     if isinstance(sampler, DistributedSampler):
-        return _Shard(sampler, keep_last)
+        return _Shard(sampler, dealt_rows(sampler, rows), keep_last)
     settings = getattr(sampler, "__dict__", {})
     flags = ["even_batches", "drop_last"] if keep_last else ["even_batches"]
     changes: dict[str, Any] = {flag: False for flag in flags if settings.get(flag)}
     for name in _INNER_SAMPLERS:
-        if settings.get(name) is not None and (inner := whole(settings[name], keep_last)) is not settings[name]:
+        if settings.get(name) is not None and (inner := whole(settings[name], rows, keep_last)) is not settings[name]:
             changes[name] = inner
     if not changes:
         return sampler
@@ -75,11 +75,16 @@ def whole(sampler: Any, keep_last: bool) -> Any:
     return changed
 
 
+def dealt_rows(sampler: DistributedSampler[Any], rows: int) -> int:
+    """How many rows the ranks share. Some subclasses do not keep their data set, which then has ``rows``."""
+    return len(sampler.dataset) if hasattr(sampler, "dataset") else rows  # type: ignore[arg-type]
+
+
 class _Shard:
     """A DistributedSampler's rows without its padding, which comes last."""
 
-    def __init__(self, sampler: DistributedSampler[Any], keep_last: bool) -> None:
-        self.sampler, rows = copy.copy(sampler), len(sampler.dataset)  # type: ignore[arg-type]
+    def __init__(self, sampler: DistributedSampler[Any], rows: int, keep_last: bool) -> None:
+        self.sampler = copy.copy(sampler)
         if keep_last and sampler.drop_last:
             self.sampler.drop_last = False
             self.sampler.num_samples = math.ceil(rows / sampler.num_replicas)

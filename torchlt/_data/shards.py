@@ -9,6 +9,7 @@ from torchlt._core.ranks import Group, gather, rank_and_count
 from torchlt._data.batches import Batch
 from torchlt._data.loaders import Loader
 from torchlt._data.overlap import Streams, overlap
+from torchlt._data.samplers import dealt_rows
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ class Shards:
     """Joins the ranks' results, and refuses shards that are seen to overlap: by index if possible, else by content."""
 
     def __init__(self, loader: Loader, group: Group) -> None:
-        self.group, self._sampler = group, loader.distributed_sampler
+        self.group, self._loader, self._sampler = group, loader, loader.distributed_sampler
         self.by_content = rank_and_count(group)[1] > 1 and self._sampler is None
         self._streams = Streams()
 
@@ -42,5 +43,5 @@ class Shards:
         """How the data was dealt out, which shard this is, and the hashes of its rows."""
         if (sampler := self._sampler) is None:
             return None, None, self._streams.hashes()
-        order = (sampler.seed + sampler.epoch) if sampler.shuffle else None
-        return (len(sampler.dataset), sampler.num_replicas, order), sampler.rank, []  # type: ignore[arg-type]
+        order = (sampler.seed + sampler.epoch) if getattr(sampler, "shuffle", True) else None
+        return (dealt_rows(sampler, self._loader.row_count(0)), sampler.num_replicas, order), sampler.rank, []

@@ -1,6 +1,6 @@
 """A rehearsal on throwaway models. It records a step for stacking or finds why it cannot, and measures memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -67,13 +67,13 @@ class Rehearsal:
         self.model, self._twin = (self.own(model).to(x.device) for model in (first, second))
         self.roots: list[object] = [method.augment, method.make_scheduler]
         """The user's objects that all trials run."""
-        self.as_taken = self._form_taken(x)
-        """Puts inputs in the form in which the augmentation and the model take them."""
+        self.input_dtype = self._cast_taken(x) or x.dtype
+        """The dtype in which the augmentation and the model take their inputs."""
         own_tensors = state_of(self.model).values()
         self._states = {"the model": PythonState([self.model], own_tensors), "augment": PythonState([method.augment])}
         shared = PythonState(self.roots)
         try:
-            x = self.as_taken(x)
+            x = x.to(self.input_dtype)
             inputs = method.augmented(x)
             self._measure(inputs, y)
             if unlike is not None:
@@ -105,7 +105,7 @@ class Rehearsal:
             return model
         return copy_of(model, {id(parameter): parameter for parameter in trained_parameters(model)})
 
-    def _form_taken(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+    def _cast_taken(self, x: Tensor) -> torch.dtype | None:
         """Found on a model of its own, since an attempt that fails halfway may leave its mark."""
         model = self.own(self.method.new_model()).to(x.device)
         state = PythonState([model, *self.roots], state_of(model).values())
@@ -115,7 +115,7 @@ class Rehearsal:
                 feed.predict(x, lambda batch: model(self.method.augmented(batch)))
         finally:
             state.restore()
-        return feed.form_taken((x,))
+        return feed.cast_taken(x)
 
     def _measure(self, inputs: Tensor, y: Tensor) -> None:
         saved: list[int] = []

@@ -83,7 +83,7 @@ class _Block:
         self.method, self.seed = method, seed
         length = method.batch_length(x.shape[1])
         self.rehearsal = rehearse(method, x[0, :length], y[0, :length], method.total_steps(x.shape[1]))
-        self.x, self.y = self.rehearsal.as_taken(x), y
+        self.x, self.y = x.to(self.rehearsal.input_dtype), y
         script, self.obstacle = self.rehearsal.script, self.rehearsal.obstacle
         if script is not None:
             differences = (difference(self.rehearsal.reference, model) for model in models)

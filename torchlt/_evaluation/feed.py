@@ -1,12 +1,10 @@
 """Calling a model as its user would."""
 
-import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,22 +15,13 @@ from torchlt._core.inputs import TensorLike, as_tensor, is_frame, is_series
 from torchlt._data import rows
 from torchlt._evaluation.modes import modules_within, owner_of
 from torchlt._evaluation.outputs import Output, UnclearOutput, numbers_or_text, picked
+from torchlt._evaluation.ways import Inputs, Way, arranged, casts_for, is_about_types, styles_for
 
 Model: TypeAlias = Callable[..., TensorLike]
 """An ``nn.Module``, or any callable from a batch of inputs to a prediction for each."""
-Inputs: TypeAlias = tuple[rows.Tree, ...]
 
-# Each is tried only if the model cannot take the one before.
-_FORMS = ("as they came", "tensors", "floats cast", "indices widened", "all cast", "arrays")
-_ABOUT_THE_CALL = re.compile(r"dtype|[Ss]calar ?[Tt]ype|Input type|not implemented for|argument")
-
-
-class _Way(NamedTuple):
-    form: str
-    style: str
-
-
-_WAYS_OF_MODULES: WeakKeyDictionary[nn.Module, dict[object, _Way]] = WeakKeyDictionary()
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
+_WAYS_OF_MODULES: WeakKeyDictionary[nn.Module, dict[object, Way]] = WeakKeyDictionary()
 
 
 class Feed:
@@ -68,11 +57,11 @@ class Feed:
         """The predictions for a batch of ``length`` rows. ``stand_in`` is called in the model's place."""
         if self.model is None:
             return self._predictions(inputs[0] if len(inputs) == 1 else inputs, length)
-        kind, failures = self._kind(inputs), []
-        for way in self._candidates(inputs, self._ways.get(kind)):
+        kind = self._kind(inputs)
+        failures: list[Exception] = []
+        for way in self._candidates(inputs, self._ways.get(kind), failures):
             try:
-                convert = partial(self._converted, way.form)
-                args, kwargs = self._arranged(tuple(rows.map_leaves(convert, part) for part in inputs), way.style)
+                args, kwargs = arranged(self.model, self._converted(inputs, way), way.style)
                 predictions = self._predictions((stand_in or self.model)(*args, **kwargs), length)
             except (torch.OutOfMemoryError, MemoryError, UnclearOutput):
                 raise
@@ -81,84 +70,66 @@ class Feed:
             else:
                 self._ways[kind] = way
                 return predictions
-        raise next((error for error in failures if not _ABOUT_THE_CALL.search(str(error))), failures[0])
+        raise next(
+            (error for error in failures if not is_about_types(error) and "argument" not in str(error)), failures[0]
+        )
 
-    def form_taken(self, inputs: Inputs) -> Callable[[rows.Tree], rows.Tree]:
-        """A function that puts inputs like those of an earlier call in the form that the model took then."""
-        form = self._ways[self._kind(inputs)].form
-        return partial(rows.map_leaves, partial(self._converted, form, copy=False))
+    def cast_taken(self, x: Tensor) -> torch.dtype | None:
+        """The dtype to which an earlier call had to cast inputs like these, if it had to."""
+        return next(iter(self._ways[self._kind((x,))].casts), None)
 
     def _kind(self, inputs: Inputs) -> object:
-        return self.dtype, *map(type, inputs), *[_outline(leaf) for part in inputs for leaf in rows.leaves(part)]
+        structure = [tuple(part) if isinstance(part, dict) else type(part) for part in inputs]
+        return self.dtype, *structure, *[_outline(leaf) for part in inputs for leaf in rows.leaves(part)]
 
     @cached_property
-    def _ways(self) -> dict[object, _Way]:
+    def _ways(self) -> dict[object, Way]:
         is_hashable_module = isinstance(self.model, nn.Module) and type(self.model).__hash__ is object.__hash__
         return _WAYS_OF_MODULES.setdefault(self.model, {}) if is_hashable_module else {}  # type: ignore[arg-type]
 
-    @cached_property
-    def _working_dtype(self) -> torch.dtype:
-        hidden = _first_float(modules_within(self.model))
-        return torch.get_default_dtype() if hidden is None else hidden.dtype
-
-    def _candidates(self, inputs: Inputs, known: _Way | None) -> Iterator[_Way]:
+    def _candidates(self, inputs: Inputs, known: Way | None, failures: list[Exception]) -> Iterator[Way]:
+        """Ways to try, for as long as the ``failures`` so far leave hope."""
         if known is not None:
             yield known
-        styles = ["positions"]
-        if isinstance(inputs[-1], dict):
-            styles = ["keywords", "positions", "spread" if len(inputs[-1]) == 1 else "known keywords"]
-        elif isinstance(inputs[-1], tuple):
-            styles.append("spread")
-        elif self.module is not None and len(inputs) == 1 and _is_vector(inputs[0]):
-            styles.append("column")
-        forms: list[str] = []
-        outcomes: list[list[object]] = []
-        sample = rows.leaves(rows.take(inputs, slice(1)))
-        for form in _FORMS if self.module is None else _FORMS[1:-1]:
-            try:
-                outcome = [_outline(self._converted(form, leaf)) for leaf in sample]
-            except (TypeError, ValueError):  # the attempt will give this error, which names the column
-                outcome = []
-            if outcome not in outcomes:
-                forms.append(form)
-                outcomes.append(outcome)
-        yield from (_Way(form, style) for form in forms for style in styles if (form, style) != known)
+        styles = styles_for(self.model, inputs, self.module is not None)
+        modules = modules_within(self.model)
+        containers = [True]
+        if self.module is None and not all(isinstance(leaf, Tensor) for leaf in rows.leaves(inputs)):
+            has_table = any(map(_is_table, rows.leaves(inputs)))
+            containers = [True, False] if modules and not has_table else [False, True]
+        uncast = [Way(as_tensors, (), style) for as_tensors in containers for style in styles]
+        yield from (way for way in uncast if way != known)
+        if not any(map(is_about_types, failures)):
+            return
+        with suppress(TypeError, ValueError):  # a column of text, which the failures name
+            sample = rows.leaves(self._converted(rows.take(inputs, slice(1)), Way(True, (), "positions")))
+            first = _first_float(modules)
+            for casts in dict.fromkeys(casts_for(sample, torch.get_default_dtype() if first is None else first.dtype)):
+                yield from (way for style in styles if (way := Way(True, casts, style)) != known)
 
-    def _converted(self, form: str, leaf: Any, copy: bool = True) -> Any:
-        """A leaf in some form. It is a copy, since a model may change its inputs in place."""
-        if not isinstance(leaf, Tensor):
-            is_table = is_frame(leaf) or is_series(leaf) or hasattr(leaf, "tocsr")
-            if form == "arrays" or (form == "as they came" and is_table):
+    def _converted(self, inputs: Inputs, way: Way) -> Inputs:
+        """Copies, since a model may change its inputs in place."""
+        casts = iter(way.casts)
+
+        def convert(leaf: Any) -> Any:
+            dtype = next(casts, None)
+            if way.as_tensors and (type(leaf) is not Tensor or leaf.dtype in _UNSIGNED):
+                leaf = self._as_tensor(leaf)
+            if not isinstance(leaf, Tensor):
                 return _copied(leaf)
-            if not is_table and not isinstance(leaf, list | np.ndarray):
-                return leaf
-            try:
-                leaf = as_tensor(leaf, "x")
-            except (TypeError, ValueError):
-                if is_frame(leaf) and self.module is not None:
-                    raise
-                return _copied(leaf)  # text, or rows of several shapes
-        elif leaf.dtype in (torch.uint16, torch.uint32, torch.uint64):
-            leaf = as_tensor(leaf, "x")
-        dtype = leaf.dtype
-        if form == "all cast" or (form in ("floats cast", "indices widened") and leaf.is_floating_point()):
-            dtype = self._working_dtype
-        elif form == "indices widened" and dtype != torch.bool:
-            dtype = torch.int64
-        return sent(leaf, self.device, dtype, copy=copy, is_fresh=self.has_fresh_inputs)
+            return sent(leaf, self.device, dtype, copy=True, is_fresh=self.has_fresh_inputs)
 
-    def _arranged(self, inputs: Inputs, style: str) -> tuple[Inputs, dict[str, Any]]:
-        if style == "positions":
-            return inputs, {}
-        *first, last = inputs
-        if style == "column":
-            return (last[:, None],), {}
-        if style == "spread":
-            return (*first, *(last.values() if isinstance(last, dict) else last)), {}
-        if style == "known keywords":  # a batch may carry ids or raw text too
-            names = inspect.signature(getattr(self.model, "forward", self.model)).parameters  # type: ignore[arg-type]
-            last = {name: value for name, value in last.items() if name in names}
-        return tuple(first), last
+        return tuple(rows.map_leaves(convert, part) for part in inputs)
+
+    def _as_tensor(self, leaf: Any) -> Any:
+        if not (_is_table(leaf) or isinstance(leaf, Tensor | list | np.ndarray)):
+            return leaf
+        try:
+            return as_tensor(leaf, "x")
+        except (TypeError, ValueError):
+            if is_frame(leaf) and self.module is not None:
+                raise
+            return leaf  # text, or rows of several shapes
 
     def _predictions(self, output: Any, length: int) -> Tensor | list[str]:
         self.latest_kind = type(output)
@@ -191,15 +162,13 @@ def _outline(leaf: Any) -> object:
     return type(leaf), str(getattr(leaf, "dtype", ""))
 
 
-def _is_vector(leaf: Any) -> bool:
-    return is_series(leaf) or (
-        isinstance(leaf[0], int | float) if isinstance(leaf, list) else getattr(leaf, "ndim", 0) == 1
-    )
+def _is_table(leaf: Any) -> bool:
+    return is_frame(leaf) or is_series(leaf) or hasattr(leaf, "tocsr")
 
 
 def _copied(leaf: Any) -> Any:
     if isinstance(leaf, list):
-        return [item.clone() if isinstance(item, Tensor) else item for item in leaf]
+        return [_copied(item) if isinstance(item, Tensor | np.ndarray | list | dict) else item for item in leaf]
     for method in ("copy", "clone"):
         with suppress(AttributeError):
             return getattr(leaf, method)()

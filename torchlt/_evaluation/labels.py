@@ -1,10 +1,13 @@
 """Labels that are text, or that a model numbers in its own way, as class numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from torchlt._evaluation.scorer import Scorer
 
 
 class Labels:
@@ -13,29 +16,54 @@ class Labels:
     Scores are matched to labels by the model's own list: scikit-learn's ``classes_``, or transformers' ``label2id``.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.own = _own_numbers(getattr(model, "__self__", model))
+    def __init__(self, model: Any, scorer: Scorer) -> None:
+        self.own = own_numbers(model)
         self._met: dict[Any, int] = dict(self.own or {})
+        self._predicts_labels = self.own is not None and getattr(model, "__name__", "") == "predict"
+        self._ignored = getattr(scorer.loss, "ignore_index", None)
+        if self._predicts_labels and scorer.traits.takes is not None:
+            raise ValueError(
+                f"{type(scorer.loss).__name__} takes {scorer.traits.takes}, and a classifier's predict gives labels; "
+                "pass the method that gives those, such as model.predict_proba"
+            )
+        is_numbered_otherwise = self.own is not None and list(self.own) != list(range(len(self.own)))
+        is_numeric = not any(isinstance(label, str) for label in self.own or ())
+        judges_classes = scorer.traits.decides or scorer.traits.takes is not None
+        self._renumbers = is_numbered_otherwise and is_numeric and judges_classes
+        self._decides = scorer.traits.decides and scorer.traits.scores_classes
 
     def coded(self, prediction: Tensor | list[str], target: Tensor | list[str]) -> tuple[Tensor, Tensor]:
         if isinstance(prediction, list) and isinstance(target, list):
             return self._growing(prediction), self._growing(target)
         if isinstance(prediction, list):
             assert isinstance(target, Tensor)
+            if all(label.lstrip("-").isdecimal() for label in prediction):
+                raise TypeError("the model's labels are digits as text, and y holds numbers; give y as text too")
             return self._by_own_list(prediction, "the model's output"), target
         if isinstance(target, list):
             return prediction, self._by_own_list(target, "y")
-        if self._has_renumbered_columns(prediction, target):
-            return prediction, self._by_own_list(target.tolist(), "y")
-        return prediction, target
+        if target.numel() != len(target):
+            return prediction, target
+        if not self._predicts_labels:
+            return prediction, self._renumbered(target, grows=False) if self._renumbers else target
+        if self._renumbers and self._decides and set(self.own or ()) != {-1, 1}:
+            return self._renumbered(prediction, grows=True), self._renumbered(target, grows=True)
+        return prediction.long() if self._decides and prediction.is_floating_point() else prediction, target
 
-    def _has_renumbered_columns(self, prediction: Tensor, target: Tensor) -> bool:
-        """As in the ``predict_proba`` of a classifier whose classes are 1, 2 and 3."""
-        if self.own is None or target.ndim != 1 or prediction.shape[1:] != (len(self.own),):
-            return False
-        return all(not isinstance(label, str) for label in self.own) and list(self.own) != list(range(len(self.own)))
+    def _renumbered(self, labels: Tensor, grows: bool) -> Tensor:
+        """As for a classifier whose classes are 1, 2 and 3. An ignored label keeps its value."""
+        values = labels.flatten()
+        counted = torch.ones_like(values, dtype=torch.bool) if self._ignored is None else values != self._ignored
+        if self._ignored is not None and 0 <= self._ignored < len(self._met):
+            raise ValueError(
+                f"ignore_index={self._ignored} would be mistaken for a place among the model's classes "
+                f"{list(self.own or ())}; mark the ignored targets as −100"
+            )
+        kept = values[counted].tolist()
+        numbers = self._growing(kept) if grows else self._by_own_list(kept, "y")
+        return values.long().masked_scatter(counted, numbers.to(values.device, torch.int64))
 
-    def _growing(self, labels: list[str]) -> Tensor:
+    def _growing(self, labels: list[Any]) -> Tensor:
         return torch.tensor([self._met.setdefault(label, len(self._met)) for label in labels], device="cpu")
 
     def _by_own_list(self, labels: list[Any], name: str) -> Tensor:
@@ -49,10 +77,34 @@ class Labels:
         return torch.tensor([self.own[label] for label in labels], device="cpu")
 
 
-def _own_numbers(owner: Any) -> dict[Any, int] | None:
+def in_class_order(model: Any, scores: Tensor, classes: Sequence[str] | None) -> Tensor:
+    """A model's columns where a problem's class numbers expect them: by its text ``classes``, or else by value."""
+    own = own_numbers(model)
+    if own is None or scores.shape[1:] != (len(own),) or not scores.is_floating_point():
+        return scores
+    if classes is None:
+        if not all(isinstance(label, int | float) and label >= 0 and label % 1 == 0 for label in own):
+            return scores
+        places = [int(label) for label in own]
+    elif set(own).isdisjoint(classes):  # such as LABEL_0 and LABEL_1
+        return scores
+    else:
+        order = [*classes, *(label for label in own if label not in classes)]
+        places = [order.index(label) for label in own]
+    if places == list(range(max(len(places), len(classes or ())))):
+        return scores
+    is_chance = getattr(model, "__name__", "") == "predict_proba"
+    table = scores.new_full((len(scores), max(max(places) + 1, len(classes or ()))), 0.0 if is_chance else -torch.inf)
+    table[:, places] = scores
+    return table
+
+
+def own_numbers(model: Any) -> dict[Any, int] | None:
+    """The place of each label among the model's scores, if it lists them."""
+    owner = getattr(model, "__self__", model)
     classes = getattr(owner, "classes_", None)
     if isinstance(classes, np.ndarray) and classes.ndim == 1:
         return {label: number for number, label in enumerate(classes.tolist())}
     config = getattr(owner, "config", None) or getattr(getattr(owner, "model", None), "config", None)
     names = getattr(config, "id2label", None)
-    return {label: int(number) for number, label in names.items()} if isinstance(names, dict) else None
+    return {label: int(number) for number, label in sorted(names.items())} if isinstance(names, dict) else None

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlt._core.authorship import names_in
+from torchlt._core.authorship import is_users, names_in
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 500, 100, 5
 _TRAINING_FLAGS = {"aten::dropout": 2, "aten::feature_dropout": 2, "aten::alpha_dropout": 2, "aten::batch_norm": 5}
+_RECURRENT_CALLS = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
+_MODULE_INTERNALS = set(vars(nn.Module()))
 
 
 @dataclass
@@ -46,7 +48,7 @@ def evaluating(model: object) -> Iterator[None]:
     with ExitStack() as restore:
 
         def switch_on_call(module: nn.Module, args: object) -> None:
-            if threading.get_ident() == thread and id(module) not in borrowed:
+            if not torch.compiler.is_compiling() and threading.get_ident() == thread and id(module) not in borrowed:
                 borrow(module)
 
         def borrow(module: nn.Module) -> None:
@@ -103,19 +105,22 @@ def _set_mode(module: nn.Module, training: bool) -> None:
 
 def modules_within(model: object) -> list[nn.Module]:
     """The modules that a model is, or can reach through closures, globals, attributes and short containers."""
-    if (owner := owner_of(model)) is not None:
-        return [owner]
-    found, seen = [], {id(model)}
-    waiting = deque([(model, 0)])
-    while waiting and len(seen) < _MOST_OBJECTS:
+    owner = owner_of(model)
+    found = [] if owner is None else [owner]
+    seen = {id(model), *map(id, () if owner is None else owner.modules())}
+    waiting = deque([(model if owner is None else owner, 0)])
+    budget = _MOST_OBJECTS
+    while waiting and budget > 0:
         value, depth = waiting.popleft()
         for item in _references(value):
             if id(item) in seen or isinstance(item, Tensor | ModuleType | type | str | int | float | None):
                 continue
             seen.add(id(item))
+            budget -= 1
             if isinstance(item, nn.Module):
                 found.append(item)
-            elif depth < _DEEPEST:
+                seen.update(map(id, item.modules()))
+            if depth < _DEEPEST:
                 waiting.append((item, depth + 1))
     return found
 
@@ -131,7 +136,16 @@ def _references(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, dict | list | tuple):
         return list(value.values() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else []
-    return list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, nn.Module):  # the user's own may keep others where train() does not reach, as in a plain list
+        return [item for part in value.modules() if is_users(type(part)) for item in _members(part)]
+    return _members(value)
+
+
+def _members(value: object) -> list[Any]:
+    """An object's attributes and, if its class is the user's, its methods."""
+    attributes = [item for name, item in getattr(value, "__dict__", {}).items() if name not in _MODULE_INTERNALS]
+    bases = filter(is_users, type(value).__mro__)
+    return attributes + [member for base in bases for member in vars(base).values() if isinstance(member, FunctionType)]
 
 
 def refuse_training_graphs(module: nn.Module) -> None:
@@ -146,13 +160,20 @@ def refuse_training_graphs(module: nn.Module) -> None:
 
 def _is_frozen_in_training(module: nn.Module) -> bool:
     if isinstance(module, torch.fx.GraphModule):
-        calls = [(node.target, node.args) for node in module.graph.nodes if hasattr(node.target, "_schema")]
-        named = [dict(zip((each.name for each in op._schema.arguments), args, strict=False)) for op, args in calls]
-        return any(args.get("training", args.get("train")) is True and args.get("p") != 0 for args in named)
-    if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
-        for kind, position in _TRAINING_FLAGS.items():
-            graph: Any = module.graph
-            inputs = [list(node.inputs()) for node in graph.findAllNodes(kind)]
-            if any(values[position].toIValue() is True and values[1].toIValue() != 0 for values in inputs):
-                return True
-    return False
+        return any(_is_training_call(node) for node in module.graph.nodes if node.op == "call_function")
+    if not (isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward")):
+        return False
+    graph: Any = module.graph
+    # For each kind of call, the places of its training flag and of its rate of dropout.
+    places = {kind: (flag, 1) for kind, flag in _TRAINING_FLAGS.items()} | dict.fromkeys(_RECURRENT_CALLS, (6, 5))
+    return any(
+        node.inputsAt(flag).toIValue() is True and node.inputsAt(rate).toIValue() != 0
+        for kind, (flag, rate) in places.items()
+        for node in graph.findAllNodes(kind)
+    )
+
+
+def _is_training_call(node: torch.fx.Node) -> bool:
+    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    named: dict[str, Any] = dict(zip((each.name for each in parameters), node.args, strict=False)) | dict(node.kwargs)
+    return named.get("training", named.get("train")) is True and named.get("p", named.get("dropout")) != 0

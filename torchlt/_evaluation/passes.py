@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchlt._core.memory import working_bytes
 from torchlt._core.progress import progress_bar
-from torchlt._core.random import preserved_state
 from torchlt._core.ranks import Group
 from torchlt._data import rows
 from torchlt._data.batches import Batch
@@ -48,10 +47,11 @@ class Pass:
         self.feeds = [Feed(model, output) for model in models]
         self.reader, self.scorer, self.progress = reader, scorer, progress
         self.shards = Shards(reader.loader, group)
+        self.keeps_gradients = torch.is_grad_enabled()
         self.examples = 0
         self.row_bytes: int | None = None
         """The memory that the models take for one row, if it has been measured."""
-        self._labels = [Labels(feed.model) for feed in self.feeds]
+        self._labels = [Labels(feed.model, scorer) for feed in self.feeds]
         self._lengths = [fixed_length(feed.module) for feed in self.feeds]
         self._classes_last: dict[int, bool] = {}
         for feed in self.feeds:
@@ -74,7 +74,7 @@ class Pass:
                 self.shards.note(batch)
                 if before is not None:
                     before(batch)
-                if self.row_bytes is None and torch.is_grad_enabled():  # activations then outlive their batch
+                if self.row_bytes is None and self.keeps_gradients:  # activations then outlive their batch
                     with measuring() as footprint:
                         columns = self._columns(batch)
                     self.row_bytes = _row_bytes(footprint, columns, batch)
@@ -88,12 +88,16 @@ class Pass:
         given = numbers_or_text(batch.target, "y")
         columns = []
         for number, labels in enumerate(self._labels):
-            prediction, target = labels.coded(self._predictions(number, batch), given)
+            with torch.set_grad_enabled(self.keeps_gradients):  # the stream itself may need them, as for an attack
+                predictions = self._predictions(number, batch)
+            prediction, target = labels.coded(predictions, given)
             columns += [self._classes_second(number, prediction, target), target]
         return columns
 
     def _predictions(self, number: int, batch: Batch) -> Tensor | list[str]:
         feed, length = self.feeds[number], self._lengths[number]
+        if _needs_labels(feed, batch):
+            batch = batch._replace(inputs=(*batch.inputs[:-1], batch.inputs[-1] | {"labels": batch.target}))
         if length in (None, batch.length):
             return feed.call(batch.inputs, batch.length)
         assert length is not None
@@ -111,8 +115,8 @@ class Pass:
         if all(feed.model is None for feed in self.feeds) or (count <= _HARMLESS_ROWS and not runs_modules):
             return count
         try:
-            with preserved_state(device), torch.no_grad(), measuring() as footprint:
-                predictions = [feed.call(sample.inputs, sample.length) for feed in self.feeds]
+            with torch.no_grad(), measuring() as footprint:
+                predictions = [self._predictions(number, sample) for number in range(len(self.feeds))]
         except torch.OutOfMemoryError:
             raise
         except Exception:  # the model may need the batch that it will get, and any other error comes up again there
@@ -125,16 +129,15 @@ class Pass:
         if scores.ndim < 3 or scores.ndim != target.ndim + 1:
             return scores
         feed = self.feeds[number]
-        by_default = feed.output is None and feed.latest_kind not in (Tensor, np.ndarray)
-        if by_default and getattr(feed.latest_kind, "__name__", "").startswith("CausalLM"):
+        is_told = callable(feed.output) or callable(self.reader.anatomy.target)
+        if "CausalLM" in getattr(feed.latest_kind, "__name__", "") and not is_told:
             raise ValueError(_SHIFT)
         if not self.scorer.traits.scores_classes:
             return scores
         fits_last, fits_second = scores.shape[:-1] == target.shape, scores.shape[:1] + scores.shape[2:] == target.shape
         # Where there are as many tokens as classes, other batches decide.
-        is_last = self._classes_last.setdefault(
-            number, fits_last and (not fits_second or (by_default and scores.ndim == 3))
-        )
+        is_like_logits = scores.ndim == 3 and scores.stride(-1) == 1 and feed.latest_kind not in (Tensor, np.ndarray)
+        is_last = self._classes_last.setdefault(number, fits_last and (not fits_second or is_like_logits))
         if fits_last != fits_second and is_last != fits_last:
             raise ValueError(
                 f"scores of shape {tuple(scores.shape)} have their classes in another dimension than an earlier batch "
@@ -142,12 +145,20 @@ class Pass:
             )
         return scores.movedim(-1, 1) if is_last else scores
 
-    def on_device(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """A batch's pair, with the target beside the prediction."""
-        self.scorer.note_labels(prediction, target)
+    def on_device(self, number: int, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Model ``number``'s pair for a batch, with the target beside the prediction."""
+        self.scorer.note_labels(number, prediction, target)
         return prediction, sent(target, prediction.device, is_fresh=self.reader.loader.is_collated)
 
 
 def _row_bytes(footprint: Footprint, outputs: Sequence[object], batch: Batch) -> int:
     output_bytes = sum(part.nbytes for part in outputs if isinstance(part, Tensor))
     return (footprint.bytes + 3 * output_bytes) // batch.length  # a loss makes a few more like them
+
+
+def _needs_labels(feed: Feed, batch: Batch) -> bool:
+    """transformers' encoder-decoder models make their decoder's inputs by shifting the labels."""
+    is_encoder_decoder = getattr(getattr(feed.module, "config", None), "is_encoder_decoder", False)
+    if not is_encoder_decoder or not isinstance(batch.inputs[-1], dict) or getattr(batch.target, "ndim", 0) != 2:
+        return False
+    return batch.inputs[-1].keys().isdisjoint(("labels", "decoder_input_ids")) and feed.module.can_generate()  # type: ignore[union-attr, operator]

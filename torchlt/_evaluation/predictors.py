@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torchlt._core.inputs import TensorLike, as_tensor
 from torchlt._evaluation.feed import Feed, Model
+from torchlt._evaluation.labels import in_class_order
 from torchlt._evaluation.modes import evaluating
 
 M = TypeVar("M", bound=Model)
@@ -77,7 +78,8 @@ class Separate(Predictors, Generic[M]):
         outputs = []
         for model, rows in zip(self.models, x, strict=True):
             with evaluating(model):
-                outputs.append(Feed(model).predict(rows).to(x.device))
+                feed = Feed(model)
+                outputs.append(in_class_order(feed.model, feed.predict(rows), None).to(x.device))
         return torch.stack(outputs)
 
     def affine(self) -> tuple[Tensor, Tensor] | None:

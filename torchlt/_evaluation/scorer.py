@@ -25,7 +25,6 @@ class Scorer:
     """
 
     _checks: LateChecks | None = None
-    _predicted: Tensor | None = None
 
     def __init__(self, loss: Loss, checks: LateChecks | None = None) -> None:
         if isinstance(loss, type) or not callable(loss):
@@ -42,6 +41,10 @@ class Scorer:
     @cached_property
     def traits(self) -> Traits:
         return traits_of(self.loss)
+
+    @cached_property
+    def _predicted(self) -> dict[int, Tensor]:
+        return {}
 
     def description(self) -> str | None:
         """The loss as text that another process would repeat. A function has none."""
@@ -106,8 +109,8 @@ class Scorer:
         """The very object that `objective` calls, which holds any state that the loss keeps."""
         return self._variant(None, self._align(prediction, target)[0])
 
-    def note_labels(self, prediction: Tensor, target: Tensor) -> None:
-        """Keep track of which labels a stream's predictions have, for `reads_minus_one_as_zero`."""
+    def note_labels(self, model: int, prediction: Tensor, target: Tensor) -> None:
+        """Keep track of which labels a model predicts over a stream, for `reads_minus_one_as_zero`."""
         is_signed_integer = not prediction.is_floating_point() and prediction.dtype.is_signed
         if (
             self.traits.decides
@@ -116,19 +119,23 @@ class Scorer:
             and prediction.numel() == target.numel()
         ):
             seen = torch.stack([(prediction == -1).any(), (prediction == 1).any(), (prediction.abs() != 1).any()])
-            self._predicted = seen if self._predicted is None else seen | self._predicted.to(seen.device)
+            self._predicted[model] = seen | self._predicted.get(model, seen).to(seen.device)
 
     def reads_minus_one_as_zero(self) -> bool:
         """Whether predictions of ±1 met targets of 0 and 1. A −1 that may be no class at all is refused."""
-        has_minus_one, has_one, has_others = (False,) * 3 if self._predicted is None else self._predicted.tolist()
-        if not has_minus_one or not (has_others or (self._labels == 0).any()):
-            return False
-        if has_others or not has_one:
-            raise ValueError(
-                "the model predicts −1, which is a class only among labels of ±1. If it means no answer, give a class "
-                "number that no target has; if it means class 0, give 0"
-            )
-        return True
+        predicted = [seen.tolist() for seen in self._predicted.values()]
+        counted = [label for label in self._labels.tolist() if label != getattr(self.loss, "ignore_index", None)]
+        if counted == [-1] and not any(has_minus_one for has_minus_one, _, _ in predicted):
+            raise ValueError("every target is −1, as in data with no labels; if they are all of class 0, give 0")
+        reads_signs = False
+        for has_minus_one, has_one, has_others in predicted:
+            if has_minus_one and (has_others or (0 in counted and not has_one)):
+                raise ValueError(
+                    "the model predicts −1, which is a class only among labels of ±1. If it means no answer, give a "
+                    "class number that no target has; if it means class 0, give 0"
+                )
+            reads_signs = reads_signs or (has_minus_one and 0 in counted)
+        return reads_signs
 
     def _applied(self, loss: Loss, prediction: Tensor, target: Tensor) -> Any:
         """Call the loss. One of the user's that cannot take float64 gets float32, if the targets lose nothing by it."""

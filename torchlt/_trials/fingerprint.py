@@ -12,10 +12,13 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorT
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from torchlt._core.authorship import is_installed, is_users, names_in
+from torchlt._core.inputs import is_frame, is_series
+from torchlt._data.hashes import row_hashes
 
 Fingerprint: TypeAlias = dict[str, str]
 """A digest for each function and value, under the path that leads to it, such as "loss/limit"."""
@@ -60,6 +63,8 @@ def _summary(value: Any) -> str:
     """A value as text, without its `_parts` and without addresses, file names or line numbers."""
     if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} {_contents(value)}"
+    if is_frame(value) or is_series(value) or scipy.sparse.issparse(value):
+        return _contents(row_hashes(value).numpy()) + _contents(row_hashes(value, finer=True).numpy())
     if isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
         return _text(value.__code__)
     if isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type | np.ufunc):

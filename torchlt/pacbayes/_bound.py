@@ -94,7 +94,7 @@ def count_errors(
                 "risk.certify, which is tighter"
             )
 
-    with torch.no_grad(), evaluating(posterior), LateChecks() as checks, progress_bar(None, "example", progress) as bar:
+    with evaluating(posterior), LateChecks() as checks, progress_bar(None, "example", progress) as bar:
         scorer = Scorer(ZeroOneLoss(), checks)
         for batch in reader.read():
             if posterior.history["marks"] is not None:
@@ -102,7 +102,7 @@ def count_errors(
             y = class_numbers(batch.target, posterior.classes)
             scorer.check_target(y)
             y = sent(y, device)
-            with preserved_state(device):  # the data goes on drawing from the user's generators
+            with torch.no_grad(), preserved_state(device):  # the data goes on drawing from the user's generators
                 weight_draws.go_back()
                 for _ in range(passes):
                     total += scorer.per_example(*_scores_and_labels(posterior(*batch.inputs), y))[0].sum()

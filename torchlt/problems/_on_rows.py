@@ -9,6 +9,7 @@ from torch import Tensor
 from torchlt._core.inputs import as_tensor
 from torchlt._core.random import Bookmark, preserved_state
 from torchlt._evaluation.feed import Feed
+from torchlt._evaluation.labels import in_class_order
 from torchlt._evaluation.modes import evaluating
 from torchlt._evaluation.predictors import Predictors
 from torchlt.problems._labels import read_predictions
@@ -44,8 +45,11 @@ class OnRows(Predictors):
         inputs = self.table.inputs(row_numbers)
         if self.as_tensors:
             inputs = as_tensor(inputs, "x").to(row_numbers.device)
+        feed = Feed(model)
         with evaluating(model):
-            predictions = Feed(model).call((inputs,), len(row_numbers))
+            predictions = feed.call((inputs,), len(row_numbers))
+        if isinstance(predictions, Tensor):
+            return in_class_order(feed.model, predictions, self.table.classes)
         return read_predictions(predictions, self.table.classes, "the model's output")
 
 

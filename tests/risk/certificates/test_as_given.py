@@ -260,6 +260,7 @@ def test_threads_keep_their_seeds_and_a_learner_may_wait_for_threads_of_its_own(
         lambda net, x: torch.jit.script(net).train(),
         lambda net, x: torch.jit.trace(net, x),
         lambda net, x: torch.compile(net.train(), backend="eager", fullgraph=True),
+        lambda net, x: lambda rows, fast=torch.compile(net.train(), backend="eager", fullgraph=True): fast(rows),  # noqa: B008
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

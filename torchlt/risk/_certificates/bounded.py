@@ -1,6 +1,7 @@
 """Some models' losses on independent examples, checked and scaled into [0, 1]."""
 
 import math
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
@@ -14,7 +15,7 @@ from torchlt._data import samplers
 from torchlt._data.batches import Data, Target, require_examples
 from torchlt._data.grouping import GroupSums, Named, over_ranks
 from torchlt._data.reader import Reader
-from torchlt._elementwise import can_check
+from torchlt._elementwise import can_check, working_dtype
 from torchlt._evaluation.feed import Model
 from torchlt._evaluation.held import Held
 from torchlt._evaluation.late_checks import LateChecks
@@ -55,6 +56,7 @@ class BoundedLosses:
         self.low, self.high = _read_range(loss_range, self.counts_errors, loss)
         reader = Reader(data, target=target, groups=groups, batch_size=batch_size, independent=True)
         self.run = Pass(models, reader, self.scorer, output, group, progress)
+        self.run.keeps_gradients = False
         self.count, self.group, self.groups = len(models), group, reader.grouping
         self.binary = self.counts_errors and groups is None
         """Whether each unit is one decision, right or wrong. Several targets for an example clear it."""
@@ -136,30 +138,41 @@ class BoundedLosses:
 
     def _outputs(self) -> Generator[list[Tensor], None, None]:
         """The batches of `Pass.outputs`. Small ones are joined."""
-        held = Held()
+        held, thread = Held(), threading.get_ident()
+
+        def in_this_thread(module: nn.Module, args: object) -> None:
+            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+                _refuse_batch_statistics(module)
+
         for feed in self.run.feeds:
             for part in (part for module in modules_within(feed.module) for part in module.modules()):
                 _refuse_batch_statistics(part)
-        watch = nn.modules.module.register_module_forward_pre_hook(_refuse_batch_statistics)
-        with watch, torch.no_grad(), closing(self.run.outputs()) as batches:
+        watch = nn.modules.module.register_module_forward_pre_hook(in_this_thread)
+        with watch, closing(self.run.outputs()) as batches:
             for columns in batches:
                 watch.remove()
-                yield from held.add(*columns)
+                yield from held.add(*(column.detach() for column in columns))
             yield from held.release()
 
+    @torch.no_grad()
     def _scored(self, batch: list[Tensor]) -> list[Tensor]:
         """From a batch of `_outputs`: the losses (examples, models) where they were computed, the share of each
         example's targets that counts, and any groups."""
         pairs = [batch[2 * number : 2 * number + 2] for number in range(self.count)]
         self.scorer.check_target(batch[1])
         self.binary = self.binary and batch[1][0].numel() == 1
-        columns, shares = zip(*(self._losses(*self.run.on_device(*pair)) for pair in pairs), strict=True)
+        columns, shares = zip(
+            *(self._losses(*self.run.on_device(number, *pair)) for number, pair in enumerate(pairs)), strict=True
+        )
         losses = torch.stack([column.to(columns[0].device) for column in columns]).T
         return [losses, shares[0], *batch[2 * self.count :]]
 
     def _losses(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         values, masses = self.scorer.per_example(output, y)
-        slack = 4 * torch.finfo(values.dtype).eps * max(-self.low, self.high) if values.is_floating_point() else 0
+        # A float32 output that was clamped to the range may pass its end by a rounding, and so may a loss.
+        eps = torch.finfo(working_dtype(output.dtype)).eps
+        eps = max(eps, torch.finfo(values.dtype).eps) if values.is_floating_point() else 0
+        slack = 4 * eps * max(-self.low, self.high)
         values = values.double()
         shares = torch.ones_like(values)
         if masses is not None:
@@ -194,8 +207,11 @@ def _require_equal_weights(excess: Tensor) -> None:
         raise ValueError("a certificate counts every example equally, so the loss must have no weights")
 
 
-def _refuse_batch_statistics(module: nn.Module, args: object = None) -> None:
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+def _refuse_batch_statistics(module: nn.Module) -> None:
+    is_scripted_norm = getattr(module, "original_name", "").startswith("BatchNorm")
+    if (isinstance(module, nn.modules.batchnorm._BatchNorm) or is_scripted_norm) and getattr(
+        module, "running_mean", 0
+    ) is None:
         raise ValueError(
             "this model's batch norm has no running statistics, so each prediction depends on the rest of its batch "
             "and errors are not independent; build it with track_running_stats=True"

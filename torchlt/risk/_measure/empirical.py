@@ -76,7 +76,7 @@ def empirical_risk(
 
     def score(prediction: Tensor, y: Tensor, codes: Tensor | None = None) -> None:
         scorer.check_target(y)
-        values, masses = scorer.per_example(*run.on_device(prediction, y))
+        values, masses = scorer.per_example(*run.on_device(0, prediction, y))
         total.add(values.sum(dtype=torch.float64))
         mean.add(values, masses)
         if sums is not None and codes is not None:
