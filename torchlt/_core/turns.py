@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _PATIENCE = 1.0  # seconds
+_EXPERIMENTS = os.path.join("torchlt", "risk", "_experiments")
 _POOL, _JOBLIB = os.path.join("multiprocessing", "pool.py"), os.path.join("joblib", "parallel.py")
 
 
@@ -48,7 +49,10 @@ class Turns:
 
     def _wait(self, lock: "threading.RLock") -> bool:
         """Take the lock, unless its holder is found waiting for threads."""
-        in_a_pool = any(frame.filename.endswith(_POOL) for frame in traceback.extract_stack())
+        paths = [frame.filename for frame in traceback.extract_stack()]
+        if any(_EXPERIMENTS in path for path in paths):  # a whole experiment is the holder's peer, and not its helper
+            return lock.acquire()
+        in_a_pool = any(path.endswith(_POOL) for path in paths)
         while True:
             frame = sys._current_frames().get(self._holder)
             path = "" if frame is None else frame.f_code.co_filename
