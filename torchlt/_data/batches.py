@@ -46,6 +46,12 @@ class Anatomy:
             inputs, target, groups = [batch], self.target(batch), None
         else:
             raise TypeError(f"{FORMS}, got a batch of type {type(batch).__name__}")
+        if (
+            type(target) is Tensor and target.ndim and all(map(rows.is_plain_tensors, inputs))
+        ):  # the usual case, kept short
+            first = next(iter(rows.leaves(inputs[0])), target)
+            if first.shape[:1] == target.shape[:1]:
+                return Batch(tuple(inputs), target, target.shape[0], groups)
         may_be_parts = isinstance(target, tuple) or (isinstance(target, list) and self.is_collated)
         if may_be_parts and len(target) > 1 and all(map(_is_array, target)):
             raise TypeError(

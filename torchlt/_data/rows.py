@@ -42,6 +42,11 @@ def _is_flat(tree: Tree) -> bool:
     return type(tree) is dict and all(type(value) is Tensor for value in tree.values())
 
 
+def is_plain_tensors(tree: Tree) -> bool:
+    """Whether this is one tensor, or a flat dictionary of them."""
+    return type(tree) is Tensor or _is_flat(tree)
+
+
 def leaves(tree: Tree) -> list[Any]:
     if _is_leaf(tree):
         return [tree]

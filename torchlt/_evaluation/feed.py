@@ -20,6 +20,7 @@ from torchlt._evaluation.ways import Inputs, Way, arranged, casts_for, is_about_
 Model: TypeAlias = Callable[..., TensorLike]
 """An ``nn.Module``, or any callable from a batch of inputs to a prediction for each."""
 
+_CPU = torch.device("cpu")
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
 _WAYS_OF_MODULES: WeakKeyDictionary[nn.Module, dict[object, Way]] = WeakKeyDictionary()
 
@@ -34,6 +35,9 @@ class Feed:
     output: Output = None
     has_fresh_inputs = False
     """Whether nobody will write to the inputs again, as with a DataLoader's own batches."""
+    may_spend_inputs = False
+    """Whether nobody will read them again either. Once a way has worked on a batch like this, it then needs no copy."""
+    _proven_length = 0
 
     def __init__(self, model: Model | None, output: Output = None) -> None:
         if not callable(model) and callable(getattr(model, "predict", None)):
@@ -58,8 +62,12 @@ class Feed:
         if self.model is None:
             return self._predictions(inputs[0] if len(inputs) == 1 else inputs, length)
         kind = self._kind(inputs)
+        known = self._ways.get(kind)
+        if known is not None and self.may_spend_inputs and length == self._proven_length:
+            args, kwargs = arranged(self.model, self._converted(inputs, known, copy=False), known.style)
+            return self._predictions(self.model(*args, **kwargs), length)
         failures: list[Exception] = []
-        for way in self._candidates(inputs, self._ways.get(kind), failures):
+        for way in self._candidates(inputs, known, failures):
             try:
                 args, kwargs = arranged(self.model, self._converted(inputs, way), way.style)
                 predictions = self._predictions((stand_in or self.model)(*args, **kwargs), length)
@@ -68,7 +76,7 @@ class Feed:
             except Exception as error:
                 failures.append(error)
             else:
-                self._ways[kind] = way
+                self._ways[kind], self._proven_length = way, length
                 return predictions
         raise next(
             (error for error in failures if not is_about_types(error) and "argument" not in str(error)), failures[0]
@@ -107,8 +115,10 @@ class Feed:
             for casts in dict.fromkeys(casts_for(sample, torch.get_default_dtype() if first is None else first.dtype)):
                 yield from (way for style in styles if (way := Way(True, casts, style)) != known)
 
-    def _converted(self, inputs: Inputs, way: Way) -> Inputs:
+    def _converted(self, inputs: Inputs, way: Way, copy: bool = True) -> Inputs:
         """Copies, since a model may change its inputs in place."""
+        if not (copy or way.casts) and self.device in (None, _CPU) and all(map(rows.is_plain_tensors, inputs)):
+            return inputs
         casts = iter(way.casts)
 
         def convert(leaf: Any) -> Any:
@@ -117,7 +127,7 @@ class Feed:
                 leaf = self._as_tensor(leaf)
             if not isinstance(leaf, Tensor):
                 return _copied(leaf)
-            return sent(leaf, self.device, dtype, copy=True, is_fresh=self.has_fresh_inputs)
+            return sent(leaf, self.device, dtype, copy=copy, is_fresh=self.has_fresh_inputs)
 
         return tuple(rows.map_leaves(convert, part) for part in inputs)
 

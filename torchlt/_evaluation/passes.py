@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,10 +53,15 @@ class Pass:
         self.row_bytes: int | None = None
         """The memory that the models take for one row, if it has been measured."""
         self._labels = [Labels(feed.model, scorer) for feed in self.feeds]
+        self._decodes = [_is_encoder_decoder(feed.module) for feed in self.feeds]
         self._lengths = [fixed_length(feed.module) for feed in self.feeds]
         self._classes_last: dict[int, bool] = {}
         for feed in self.feeds:
             feed.has_fresh_inputs = reader.loader.is_collated
+            # A function of the batch may have made the targets a view of the inputs.
+            feed.may_spend_inputs = (
+                feed.has_fresh_inputs and feed is self.feeds[-1] and not callable(reader.anatomy.target)
+            )
             for module in modules_within(feed.model):
                 refuse_training_graphs(module)
 
@@ -96,7 +102,7 @@ class Pass:
 
     def _predictions(self, number: int, batch: Batch) -> Tensor | list[str]:
         feed, length = self.feeds[number], self._lengths[number]
-        if _needs_labels(feed, batch):
+        if self._decodes[number] and _lacks_decoder_inputs(batch):
             batch = batch._replace(inputs=(*batch.inputs[:-1], batch.inputs[-1] | {"labels": batch.target}))
         if length in (None, batch.length):
             return feed.call(batch.inputs, batch.length)
@@ -156,9 +162,12 @@ def _row_bytes(footprint: Footprint, outputs: Sequence[object], batch: Batch) ->
     return (footprint.bytes + 3 * output_bytes) // batch.length  # a loss makes a few more like them
 
 
-def _needs_labels(feed: Feed, batch: Batch) -> bool:
-    """transformers' encoder-decoder models make their decoder's inputs by shifting the labels."""
-    is_encoder_decoder = getattr(getattr(feed.module, "config", None), "is_encoder_decoder", False)
-    if not is_encoder_decoder or not isinstance(batch.inputs[-1], dict) or getattr(batch.target, "ndim", 0) != 2:
-        return False
-    return batch.inputs[-1].keys().isdisjoint(("labels", "decoder_input_ids")) and feed.module.can_generate()  # type: ignore[union-attr, operator]
+def _is_encoder_decoder(module: Any) -> bool:
+    """Such a model of transformers' makes its decoder's inputs by shifting the labels."""
+    return bool(getattr(getattr(module, "config", None), "is_encoder_decoder", False) and module.can_generate())
+
+
+def _lacks_decoder_inputs(batch: Batch) -> bool:
+    last = batch.inputs[-1]
+    has_tokens = isinstance(last, dict) and getattr(batch.target, "ndim", 0) == 2
+    return has_tokens and last.keys().isdisjoint(("labels", "decoder_input_ids"))
