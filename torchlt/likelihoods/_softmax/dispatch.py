@@ -73,5 +73,5 @@ def _plan(ignore_index: int | None, smoothing: float, reduction: str, dtype: tor
     if target.dtype.is_floating_point and ignore_index is not None and ignore_index >= 0:
         raise ValueError("ignore_index applies to class numbers, not to a soft target")
     slopes = tuple(position for position, operand in enumerate(operands) if operand.wants_gradient)
-    formula = CrossEntropy(NotImplemented, {}, ignore_index, smoothing)
+    formula = CrossEntropy(function=NotImplemented, domains={}, ignore_index=ignore_index, smoothing=smoothing)
     return Call(formula, operands, shape, check_reduction(reduction), dtype, slopes)
