@@ -82,16 +82,6 @@ def _unpacked(data: Any, name: str) -> Any:
     return data
 
 
-def as_examples(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
-    """Read inputs and targets that have a row for each example."""
-    inputs, targets = as_tensor(x, "x"), as_tensor(y, "y")
-    if inputs.ndim == 0 or targets.ndim == 0 or len(inputs) != len(targets):
-        raise ValueError(
-            f"x and y need a row for each example, got shapes {tuple(inputs.shape)} and {tuple(targets.shape)}"
-        )
-    return inputs, targets
-
-
 def drop_column(values: Tensor) -> Tensor:
     """Turn shape (n, 1) into (n,), and leave other shapes alone."""
     return values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values

@@ -49,7 +49,6 @@ class Pass:
         self.reader, self.scorer, self.progress = reader, scorer, progress
         self.shards = Shards(reader.loader, group)
         self.keeps_gradients = torch.is_grad_enabled()
-        self.examples = 0
         self.row_bytes: int | None = None
         """The memory that the models take for one row, if it has been measured."""
         self._labels = [Labels(feed.model, scorer) for feed in self.feeds]
@@ -86,7 +85,6 @@ class Pass:
                     self.row_bytes = _row_bytes(footprint, columns, batch)
                 else:
                     columns = self._columns(batch)
-                self.examples += batch.length
                 bar.update(batch.length)
                 yield columns if batch.groups is None else [*columns, batch.groups]
 

@@ -69,7 +69,7 @@ class Synthetic(Problem):
 
     def _call(self, x: Tensor) -> Tensor:
         with evaluating(self.function):
-            f = drop_column(Feed(self.function).predict(x.clone()))
+            f = drop_column(Feed(self.function).predict(x))
         if f.isnan().any():
             raise ValueError(f"function gave NaN at x = {x[int(f.isnan().nonzero()[0, 0])].tolist()}")
         return f
