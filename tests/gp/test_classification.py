@@ -107,7 +107,7 @@ def test_conjugate_gradients_agree_with_factoring_and_batches_with_members(class
         return [value, *torch.autograd.grad(value, list(model.parameters())), model.mode.flatten()[-50:]]
 
     iterative = results(x, y)
-    monkeypatch.setattr("torchlt.gp._mode._ITERATE_FROM", 10**6)
+    monkeypatch.setattr("torchlt.gp._inference.mode._ITERATE_FROM", 10**6)
     assert_close(iterative, results(x[1], y[1]), rtol=1e-7, atol=1e-7)
 
 
@@ -135,7 +135,7 @@ def test_converges_at_any_variance(variance, classes, link, n, kind):
 
 
 def test_says_so_if_the_mode_is_not_reached(monkeypatch):
-    monkeypatch.setattr("torchlt.gp._mode.MOST_STEPS", 2)
+    monkeypatch.setattr("torchlt.gp._inference.mode.MOST_STEPS", 2)
     with pytest.warns(UserWarning, match="did not reach"):
         assert not GPClassification(*MOONS, kernel=rbf(100.0)).converged
 

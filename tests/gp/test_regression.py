@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from tests.gp.kernels import data, dense_evidence, dense_posterior, each_kernel
 from torchlt import gp, plot
 from torchlt.gp import GPRegression
-from torchlt.gp._stationary import covariance_of
+from torchlt.gp._kernels.stationary import covariance_of
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}  # gpytorch's own distances lose half their digits near 0
 
@@ -79,7 +79,7 @@ def test_adding_rows_does_not_factor_again(monkeypatch):
     x, y = data(20)
     model = GPRegression(x[:15], y[:15])
     model.predict(x)
-    monkeypatch.setattr("torchlt.gp._evidence.factorise", None)
+    monkeypatch.setattr("torchlt.gp._inference.dense.factorise", None)
     assert_close(model.add_observations(x[15:], y[15:]).predict(x).mean, dense_posterior(model, x)[0], **CLOSE)
 
 

@@ -6,8 +6,9 @@ from gpytorch import kernels as K
 
 from tests.gp.kernels import data
 from tests.waits import recorded_waits
-from torchlt.gp import GPClassification, GPRegression, _mode
-from torchlt.gp._covariance import can_be_tiled
+from torchlt.gp import GPClassification, GPRegression
+from torchlt.gp._inference import mode
+from torchlt.gp._kernels.covariance import can_be_tiled
 
 
 @pytest.fixture
@@ -38,8 +39,8 @@ def test_the_laplace_evidence_waits_once_for_each_factorisation(sample, monkeypa
     x, y = sample
     model = GPClassification(x, y > y.median())
     factored = []
-    diagonal = _mode.Diagonal
-    monkeypatch.setattr(_mode, "Diagonal", lambda *parts: factored.append(parts) or diagonal(*parts))
+    diagonal = mode.Diagonal
+    monkeypatch.setattr(mode, "Diagonal", lambda *parts: factored.append(parts) or diagonal(*parts))
     with recorded_waits() as waits:
         model.log_evidence().backward()
     assert 3 <= len(waits) == len(factored) <= 8

@@ -37,7 +37,7 @@ def cross_entropy(shape, dtype, soft=False, weighted=False, backward=False, **op
 
 
 def covariance(order, dtype):
-    from torchlt.gp._stationary_fused import profile_between
+    from torchlt.gp._kernels.stationary_fused import profile_between
 
     points = torch.empty(64, 8, dtype=dtype)
     profile_between(points, points, order, with_slope=order > 0)

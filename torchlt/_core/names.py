@@ -11,6 +11,7 @@ from types import ModuleType
 _MOVED = {
     "torchlt._predictors": "torchlt._evaluation.predictors",
     "torchlt._results": "torchlt._core.results",
+    "torchlt.gp._optimise": "torchlt.gp",
     "torchlt.hypotheses._chunks": "torchlt._geometry.chunks",
     "torchlt.hypotheses._points": "torchlt._geometry.points",
     "torchlt.losses._scorer": "torchlt._evaluation.scorer",

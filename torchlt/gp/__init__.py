@@ -4,7 +4,7 @@ from torchlt._core.names import publish
 from torchlt.gp._classification import ClassPrediction, GPClassification
 from torchlt.gp._conditioning import condition
 from torchlt.gp._drop_in import ExactMarginalLogLikelihood, predict
-from torchlt.gp._optimise import FitReport
+from torchlt.gp._fitting.report import FitReport
 from torchlt.gp._regression import GPRegression, Prediction
 
 __all__ = [

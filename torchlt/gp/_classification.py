@@ -13,13 +13,14 @@ from torch import Tensor
 from torchlt._core.inputs import TensorLike, as_integer
 from torchlt._core.memory import require_memory
 from torchlt._core.random import derive_seed
-from torchlt.gp import _evidence, _laplace, _probabilities
-from torchlt.gp._coordinates import Coordinates
-from torchlt.gp._covariance import select
+from torchlt.gp import _chunks, _probabilities
 from torchlt.gp._data import Data, default_kernel, read_inputs, targets_for, typical_lengthscales
+from torchlt.gp._fitting.coordinates import Coordinates
+from torchlt.gp._inference import dense, laplace
+from torchlt.gp._inference.laplace import Laplace
+from torchlt.gp._inference.mode import Labels
+from torchlt.gp._kernels.covariance import select
 from torchlt.gp._labels import encode
-from torchlt.gp._laplace import Laplace
-from torchlt.gp._mode import Labels
 from torchlt.gp._model import Model, Values, normal
 from torchlt.likelihoods import Bernoulli, Categorical, Likelihood
 
@@ -130,14 +131,14 @@ class GPClassification(Model[Laplace]):
             )
 
         point_bytes = 32 * state.mode.f.shape[-2:].numel() * new.shape[:-2].numel()
-        return self._prediction(*_evidence.in_chunks(moments, new, point_bytes, -2))
+        return self._prediction(*_chunks.in_chunks(moments, new, point_bytes, -2))
 
     def posterior(self, x: TensorLike) -> gpytorch.distributions.MultivariateNormal:
         """The joint distribution of the latent values at x; for the softmax, a multitask one of shape (m, classes)."""
         new, state = self._read_new(x), self._state()
         size = new.shape[-2] * state.mode.f.shape[-1]
         require_memory(40 * new.shape[:-2].numel() * size**2, new.device, f"a joint posterior of {size:,} values")
-        mean, covariance = _evidence.to_points_only(lambda points: self._latent(state, points, full=True), new)
+        mean, covariance = _chunks.to_points_only(lambda points: self._latent(state, points, full=True), new)
         with torch.no_grad():
             prior = state.covariance.prior(select(self.kernel, new), full=False).repeat_interleave(mean.shape[-1], -1)
         flat = normal(mean.flatten(-2), covariance, prior)
@@ -150,7 +151,7 @@ class GPClassification(Model[Laplace]):
         """For each training point, the posterior with its own term divided out. The mode is not found again."""
         state, data = self._state(), self._data()
         point_bytes = 32 * state.mode.f.numel()
-        (spread,) = _evidence.in_chunks(lambda part: self._latent(state, part, full=False)[1:], data.x, point_bytes, -3)
+        (spread,) = _chunks.in_chunks(lambda part: self._latent(state, part, full=False)[1:], data.x, point_bytes, -3)
         weights = self._labels(data).terms(state.mode.f)[1]
         curvature = (
             torch.diag_embed(weights) - weights[..., None] * weights[..., None, :] * self.likelihood.takes_vectors
@@ -203,7 +204,7 @@ class GPClassification(Model[Laplace]):
     def _log_evidence(self, data: Data, strict: bool = True) -> Tensor:
         mean = self._mean_at(data.x)
         guess = None if strict else self._guess_for(mean)
-        value, mode = _laplace.log_evidence(self._covariance(data.x), mean, self._labels(data), guess)
+        value, mode = laplace.log_evidence(self._covariance(data.x), mean, self._labels(data), guess)
         if strict:
             return _checked(value, mode.converged)
         self._guess = mode.a
@@ -215,7 +216,7 @@ class GPClassification(Model[Laplace]):
 
     def _solve(self) -> Laplace:
         data = self._data()
-        state = _laplace.approximate(self._covariance(data.x), self._mean_at(data.x), self._labels(data))[0]
+        state = laplace.approximate(self._covariance(data.x), self._mean_at(data.x), self._labels(data))[0]
         _checked(state.log_evidence, state.mode.converged)
         return state
 
@@ -241,7 +242,7 @@ class GPClassification(Model[Laplace]):
         """The average information of the Gaussian model that the approximation stands for."""
         coordinates.write(point)
         mean = self._mean_at(data.x)
-        state = _laplace.approximate(self._covariance(data.x), mean, self._labels(data), self._guess_for(mean))[0]
+        state = laplace.approximate(self._covariance(data.x), mean, self._labels(data), self._guess_for(mean))[0]
         slopes = self._changes(data, point, coordinates, state.mode.a, lambda: self._mean_at(data.x).clone())
         changes = [of_kernel / math.sqrt(2) + of_mean for of_kernel, of_mean in slopes]
         pulled = torch.stack([state.curvature.times(change).flatten(-2) for change in changes], -1)
@@ -253,7 +254,7 @@ class GPClassification(Model[Laplace]):
 def _checked(value: Tensor, converged: Tensor) -> Tensor:
     finite, reached = torch.stack([value.isfinite().all(), converged.all()]).tolist()
     if not finite:
-        raise _evidence.NotPositiveDefinite(
+        raise dense.NotPositiveDefinite(
             "the Laplace approximation failed; check that the kernel is valid and its variance finite"
         )
     if not reached:

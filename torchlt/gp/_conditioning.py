@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchlt import linalg
 from torchlt._core.inputs import TensorLike, as_tensor, require_finite
-from torchlt.gp._evidence import factorise
+from torchlt.gp._inference.dense import factorise
 
 
 def condition(

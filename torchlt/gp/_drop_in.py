@@ -13,12 +13,13 @@ from torch import Tensor
 
 from torchlt._core.inputs import TensorLike, require_finite
 from torchlt._evaluation.modes import evaluating
-from torchlt.gp import _evidence
+from torchlt.gp import _chunks
 from torchlt.gp._conditioning import condition
-from torchlt.gp._covariance import can_be_tiled
 from torchlt.gp._data import read_inputs
+from torchlt.gp._inference import dense
+from torchlt.gp._kernels.covariance import can_be_tiled
+from torchlt.gp._kernels.stationary import covariance_of
 from torchlt.gp._regression import Prediction
-from torchlt.gp._stationary import covariance_of
 
 
 class ExactMarginalLogLikelihood(gpytorch.mlls.ExactMarginalLogLikelihood):
@@ -43,7 +44,7 @@ class ExactMarginalLogLikelihood(gpytorch.mlls.ExactMarginalLogLikelihood):
         mean = function_dist.mean
         noise = self.likelihood._shaped_noise_covar(mean.shape, *params, **kwargs).diagonal(dim1=-2, dim2=-1)
         residuals = (target.double() - mean.double())[..., None]
-        value = _evidence.log_density(covariance_of(lazy.kernel, lazy.x1.double()), noise.double(), residuals)[0]
+        value = dense.log_density(covariance_of(lazy.kernel, lazy.x1.double()), noise.double(), residuals)[0]
         total: Tensor = self._add_other_terms(value.to(mean.dtype).clone(), params)
         return total / target.shape[-1]
 
@@ -69,13 +70,13 @@ def predict(model: gpytorch.models.ExactGP, x: TensorLike | tuple[Tensor, ...]) 
             return _densely(joint, noise.to_dense().double(), targets, model.likelihood)
         points, residuals = lazy.x1.double(), (targets - mean[..., :n])[..., None]
         covariance = covariance_of(lazy.kernel, points[..., :n, :])
-        state = _evidence.gaussian_posterior(covariance, noise.diagonal(dim1=-2, dim2=-1).double(), residuals)
+        state = dense.gaussian_posterior(covariance, noise.diagonal(dim1=-2, dim2=-1).double(), residuals)
 
         def moments(part: Tensor) -> tuple[Tensor, Tensor]:
             shift, variance = state.moments(part, full=False)
             return shift[..., 0], variance
 
-        shift, variance = _evidence.in_chunks(moments, points[..., n:, :], 16 * residuals.numel(), -1)
+        shift, variance = _chunks.in_chunks(moments, points[..., n:, :], 16 * residuals.numel(), -1)
         return Prediction(mean[..., n:] + shift, variance, _new_noise(model.likelihood, shift))
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torchlt._core.inputs import TensorLike, as_integer
 from torchlt._core.memory import require_memory
 from torchlt._evaluation.predictors import fitting
-from torchlt.gp import _fitting
-from torchlt.gp._coordinates import Coordinates
-from torchlt.gp._covariance import Covariance, select
 from torchlt.gp._data import Data, read_inputs, typical_lengthscales
-from torchlt.gp._evidence import posterior_root
-from torchlt.gp._optimise import FitReport
-from torchlt.gp._stationary import covariance_of
+from torchlt.gp._fitting import search
+from torchlt.gp._fitting.coordinates import Coordinates
+from torchlt.gp._fitting.report import FitReport
+from torchlt.gp._inference.dense import posterior_root
+from torchlt.gp._kernels.covariance import Covariance, select
+from torchlt.gp._kernels.stationary import covariance_of
 
 State = TypeVar("State")
 Values = dict[Tensor, Tensor]
@@ -92,7 +92,7 @@ class Model(nn.Module, ABC, Generic[State]):
         self._cached = None
         try:
             with fitting(self.x.device):
-                outcome = _fitting.fit(self, most, progress)
+                outcome = search.fit(self, most, progress)
             with torch.no_grad():
                 self.report = FitReport(*outcome, self._fitted_evidence())
         except BaseException:  # Ctrl-C too: the parameters may be at some wild trial point

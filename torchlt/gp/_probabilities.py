@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from torchlt._core.memory import chunk_length, require_memory
-from torchlt.gp._evidence import posterior_root
+from torchlt.gp._inference.dense import posterior_root
 from torchlt.likelihoods import Bernoulli
 
 

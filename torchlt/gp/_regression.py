@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torchlt import linalg
 from torchlt._core.inputs import TensorLike, as_positive, as_tensor, require_finite
 from torchlt._core.memory import require_memory
-from torchlt.gp import _evidence
-from torchlt.gp._coordinates import Coordinates
-from torchlt.gp._covariance import Whole, select
+from torchlt.gp import _chunks
 from torchlt.gp._data import Data, default_kernel, positive, read_finite, read_inputs, spread, targets_for
-from torchlt.gp._evidence import Factor, Posterior
+from torchlt.gp._fitting.coordinates import Coordinates
+from torchlt.gp._inference import dense
+from torchlt.gp._inference.dense import Factor, Posterior
+from torchlt.gp._kernels.covariance import Whole, select
 from torchlt.gp._model import Model, Values, normal
 
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-10  # shares of the targets' variance
@@ -139,7 +140,7 @@ class GPRegression(Model[Posterior]):
         point_bytes = 16 * state.covariance.n * new.shape[:-2].numel()
         noise = None if self.known_noise is not None else self.noise_variance.detach()
         noise = noise if noise_variance is None else self._read_noise(noise_variance, new.shape[-2])
-        mean, variance = _evidence.in_chunks(moments, new, point_bytes, -2)
+        mean, variance = _chunks.in_chunks(moments, new, point_bytes, -2)
         return self._prediction(mean, variance, noise)
 
     def predict_mean(self, x: TensorLike) -> Tensor:
@@ -149,7 +150,7 @@ class GPRegression(Model[Posterior]):
         def mean(part: Tensor) -> tuple[Tensor]:
             return (self._mean_at(part) + state.shift(select(self.kernel, part)) * self.column_scale,)
 
-        return _evidence.in_chunks(mean, new, 16 * state.covariance.n * new.shape[:-2].numel(), -2)[0].squeeze(-1)
+        return _chunks.in_chunks(mean, new, 16 * state.covariance.n * new.shape[:-2].numel(), -2)[0].squeeze(-1)
 
     def posterior(self, x: TensorLike) -> gpytorch.distributions.MultivariateNormal:
         """The joint distribution of the latent values at x. Target columns become its last batch dimension."""
@@ -163,7 +164,7 @@ class GPRegression(Model[Posterior]):
             prior = state.covariance.prior(select(self.kernel, points), full=False)
             return self._mean_at(points) + shift * self.column_scale, covariance, prior
 
-        mean, covariance, prior = _evidence.to_points_only(moments, new)
+        mean, covariance, prior = _chunks.to_points_only(moments, new)
         if mean.shape[-1] == 1:
             return normal(mean[..., 0], covariance, prior)
         factors = self.column_scale.mT.square()
@@ -196,14 +197,12 @@ class GPRegression(Model[Posterior]):
         noise = self._by_point(noise).expand(*self.batch_shape, new.shape[-2])
 
         old, active = state.factor, select(self.kernel, new)
-        lower = _evidence.new_matrix(self.batch_shape, state.covariance.n + new.shape[-2], new, copies=2)
+        lower = dense.new_matrix(self.batch_shape, state.covariance.n + new.shape[-2], new, copies=2)
         white, n = linalg.whiten(old.lower, state.covariance.cross(active)), state.covariance.n
         corner = state.covariance.prior(active, full=True) + torch.diag_embed(noise)
         start = corner.diagonal(dim1=-2, dim2=-1).mul_(1 + old.jitter[..., None]).clone()
         lower[..., :n, :n], lower[..., n:, :n], lower[..., n:, n:] = old.lower, white.mT, corner - white.mT @ white
-        sound = ~linalg.factor_(lower[..., n:, n:]) & _evidence.has_clear_pivots(
-            lower[..., n:, n:], start, lower.shape[-1]
-        )
+        sound = ~linalg.factor_(lower[..., n:, n:]) & dense.has_clear_pivots(lower[..., n:, n:], start, lower.shape[-1])
 
         self.x, self.y = (
             torch.cat([a.expand(*self.batch_shape, -1, -1), b], -2) for a, b in ((self.x, new), (self.y, targets))
@@ -253,19 +252,19 @@ class GPRegression(Model[Posterior]):
 
     def _log_evidence(self, data: Data, strict: bool = True) -> Tensor:
         covariance = self._covariance(data.x)
-        value, jitter = _evidence.log_density(covariance, self._noise(data), self._residuals(data), strict)
+        value, jitter = dense.log_density(covariance, self._noise(data), self._residuals(data), strict)
         if not strict:
             self._last_jitter = jitter
         return value - data.n * self.column_scale.log().sum((-2, -1))
 
     def _solve(self) -> Posterior:
         data = self._data()
-        return _evidence.gaussian_posterior(self._covariance(data.x), self._noise(data), self._residuals(data))
+        return dense.gaussian_posterior(self._covariance(data.x), self._noise(data), self._residuals(data))
 
     def _fitted_evidence(self) -> Tensor:
         self._last_jitter = None
         data, lower = self._data(), self._state().factor.lower
-        return _evidence.density_from(lower, self._residuals(data)) - data.n * self.column_scale.log().sum((-2, -1))
+        return dense.density_from(lower, self._residuals(data)) - data.n * self.column_scale.log().sum((-2, -1))
 
     def _data_scale(self) -> tuple[Tensor, Values]:
         variance = (spread(self._data().y) / self.column_scale).square().mean((-2, -1))
@@ -301,7 +300,7 @@ class GPRegression(Model[Posterior]):
         coordinates.write(point)
         covariance, residuals, noise = self._covariance(data.x), self._residuals(data), self._noise(data)
         assert self._last_jitter is not None
-        lower = _evidence.factorise_again(covariance.fill_, noise.expand(*self.batch_shape, data.n), self._last_jitter)
+        lower = dense.factorise_again(covariance.fill_, noise.expand(*self.batch_shape, data.n), self._last_jitter)
         alpha = linalg.solve(lower, residuals)
 
         def rest() -> Tensor:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchlt._core.progress import progress_bar
 from torchlt._geometry.bits import lexicographic_order
-from torchlt.gp._coordinates import Coordinates
+from torchlt._optimise.lbfgs import Optimum, maximise
 from torchlt.gp._data import Data
-from torchlt.gp._optimise import Optimum, maximise
-from torchlt.gp._stationary import stationary_base
+from torchlt.gp._fitting.coordinates import Coordinates
+from torchlt.gp._kernels.stationary import stationary_base
 
 if TYPE_CHECKING:
     from torchlt.gp._model import Model

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchlt import linalg
 from torchlt._core.autograd import refuse_second_derivative
-from torchlt.gp._covariance import Covariance
-from torchlt.gp._curvature import Curvature
-from torchlt.gp._evidence import new_matrix
-from torchlt.gp._mode import Labels, Mode, find_mode
+from torchlt.gp._inference.curvature import Curvature
+from torchlt.gp._inference.dense import new_matrix
+from torchlt.gp._inference.mode import Labels, Mode, find_mode
+from torchlt.gp._kernels.covariance import Covariance
 
 
 class Laplace(NamedTuple):

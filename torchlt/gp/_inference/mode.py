@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlt import linalg
 from torchlt._optimise.line_search import backtrack, falls_short
-from torchlt.gp._curvature import Curvature, Diagonal, Softmax
+from torchlt.gp._inference.curvature import Curvature, Diagonal, Softmax
 from torchlt.likelihoods import Likelihood
 
 MOST_STEPS = 200

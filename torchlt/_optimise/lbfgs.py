@@ -1,7 +1,6 @@
 """Quasi-Newton maximisation of a batch of independent problems, each with its own steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,17 +10,6 @@ _MEMORY = 24
 _STALE = 1.5
 _LONGEST_STEP = 2.0
 """In any one coordinate. They are mostly logarithms, and far out the evidence is flat: there is no way back."""
-
-
-@dataclass(frozen=True)
-class FitReport:
-    """How `fit` went. For a batch, ``converged`` has the batch's shape."""
-
-    converged: Tensor
-    evaluations: int
-    """Of the evidence and its gradient, on all the data."""
-    subset_evaluations: int
-    log_evidence: Tensor
 
 
 class Optimum(NamedTuple):

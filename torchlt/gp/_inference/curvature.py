@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt.gp._covariance import Covariance, RowBlocks
-from torchlt.gp._evidence import Factor, Posterior, new_matrix
+from torchlt.gp._inference.dense import Factor, Posterior, new_matrix
+from torchlt.gp._kernels.covariance import Covariance, RowBlocks
 
 
 class Curvature(ABC):

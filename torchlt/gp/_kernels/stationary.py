@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchlt import linalg
 from torchlt._core import fusion
-from torchlt.gp._covariance import Covariance, General, Whole, can_be_tiled
+from torchlt.gp._kernels.covariance import Covariance, General, Whole, can_be_tiled
 
 RBF = 0
 """The order of the RBF kernel. A Matérn kernel's is 2ν."""
@@ -125,7 +125,7 @@ class Stationary(Covariance):
 
     def _between(self, first: Tensor, second: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
         if fusion.runs_on(first.device) and first.shape[-1] <= 64 and second.numel():
-            from torchlt.gp._stationary_fused import profile_between
+            from torchlt.gp._kernels.stationary_fused import profile_between
 
             return profile_between(first, second, self.order, with_slope)
         if self.expands:  # a new point far from the centre is far from all these, and so its error does not count

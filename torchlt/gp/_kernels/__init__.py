@@ -1,0 +1,1 @@
+"""Evaluating gpytorch's kernels, and their gradients."""
