@@ -22,9 +22,17 @@ _MOST_DIFFERENCES = 2**22  # a card forms this many in about the time of a few l
 
 def covariance_of(kernel: kernels.Kernel, x: Tensor) -> Covariance:
     """The fastest right way to evaluate a kernel on its active columns ``x``."""
-    if (base := stationary_base(kernel)) is not None and base.lengthscale.shape[-1] in (1, x.shape[-1]):
+    if has_closed_form(kernel, x) and (base := stationary_base(kernel)) is not None:
         return Stationary(kernel, base, x)
     return General(kernel, x) if can_be_tiled(kernel, x) else Whole(kernel, x)
+
+
+def has_closed_form(kernel: kernels.Kernel, x: Tensor) -> bool:
+    """Whether the kernel, on its active columns ``x``, is known to be a formula that is evaluated here."""
+    base = stationary_base(kernel)
+    if base is None or base.lengthscale.shape[-1] not in (1, x.shape[-1]):
+        return False
+    return not any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in (kernel, base))
 
 
 def stationary_base(kernel: kernels.Kernel) -> kernels.Kernel | None:
