@@ -1,0 +1,157 @@
+"""Kernels that are an inner product of a few features, plus a diagonal."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from gpytorch import kernels
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from torchlt import linalg
+from torchlt.gp._kernels.covariance import can_be_tiled, select
+
+
+class Features(NamedTuple):
+    """The matrix root · rootᵀ + diag(own)."""
+
+    root: Tensor
+    """(..., n, rank)."""
+    own: Tensor
+    """The variance that a point shares with no other, (..., n or 1)."""
+
+    @classmethod
+    def of(cls, root: Tensor) -> "Features":
+        return cls(root, root.new_zeros(1))
+
+    @property
+    def shared(self) -> Tensor:
+        """The rest of the diagonal."""
+        squares: Tensor = torch.linalg.vecdot(self.root, self.root)
+        return squares
+
+    def scaled(self, variance: Tensor) -> "Features":
+        return Features(self.root * variance.sqrt()[..., None, None], self.own * variance[..., None])
+
+    def plus(self, other: "Features") -> "Features":
+        return Features(_side_by_side(self.root, other.root), self.own + other.own)
+
+    def times(self, other: "Features") -> "Features":
+        """The product entry by entry, which has a feature for each pair."""
+        root = (self.root[..., :, None] * other.root[..., None, :]).flatten(-2)
+        return Features(root, self.own * (other.shared + other.own) + self.shared * other.own)
+
+
+def rank_of(kernel: Any, x: Tensor) -> float:
+    """The number of features on the active columns ``x``. It is infinite unless the kernel is known to have few."""
+    kind = type(kernel)
+    dim = x.shape[-1]
+    if "forward" in vars(kernel) or kernel.ard_num_dims not in (None, dim):
+        return math.inf
+    if kind is kernels.ScaleKernel:
+        return rank_of(kernel.base_kernel, x)
+    if kind is kernels.AdditiveKernel:
+        return sum(rank_of(part, select(part, x)) for part in kernel.kernels)
+    if kind is kernels.ProductKernel:
+        return math.prod(rank_of(part, select(part, x)) for part in kernel.kernels)
+    if kind is kernels.ConstantKernel:
+        return 1
+    if kind is kernels.LinearKernel:
+        return dim
+    if kind is kernels.RFFKernel:
+        return 2 * int(kernel.num_samples)
+    if kind is kernels.IndexKernel and dim == 1:
+        return int(sum(kernel.covar_factor.shape[-2:]))
+    if kind is kernels.PolynomialKernel and kernel.power >= 1 and kernel.power % 1 == 0:
+        return math.comb(dim + int(kernel.power), dim)
+    if kind is kernels.InducingPointKernel and _is_pointwise(kernel.base_kernel, x):
+        return int(kernel.inducing_points.shape[-2])
+    return math.inf
+
+
+def features_of(kernel: kernels.Kernel, x: Tensor) -> Features:
+    """Those of a kernel of finite `rank_of`, on its active columns, by plain torch operations."""
+    return _FEATURES[type(kernel)](kernel, x)
+
+
+def _is_pointwise(kernel: kernels.Kernel, x: Tensor) -> bool:
+    return kernel.num_outputs_per_input(x, x) == 1 and can_be_tiled(kernel, select(kernel, x))
+
+
+def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
+    rows = torch.broadcast_shapes(first.shape[:-1], second.shape[:-1])
+    return torch.cat([first.expand(*rows, -1), second.expand(*rows, -1)], -1)
+
+
+def _of_parts(kernel: Any, x: Tensor) -> list[Features]:
+    return [features_of(part, select(part, x)) for part in kernel.kernels]
+
+
+def _scale(kernel: Any, x: Tensor) -> Features:
+    # A scale takes over its base's active columns, so they are not selected again.
+    return features_of(kernel.base_kernel, x).scaled(kernel.outputscale)
+
+
+def _constant(kernel: Any, x: Tensor) -> Features:
+    return Features.of(torch.ones_like(x[..., :1]) * kernel.constant.sqrt()[..., None])
+
+
+def _random_fourier(kernel: Any, x: Tensor) -> Features:
+    if not hasattr(kernel, "randn_weights"):  # gpytorch draws them at the first call
+        kernel._init_weights(x.shape[-1], kernel.num_samples)
+    return Features.of(kernel._featurize(x, normalize=True))
+
+
+def _index(kernel: Any, x: Tensor) -> Features:
+    table = _side_by_side(kernel.covar_factor, torch.diag_embed(kernel.var.sqrt()))
+    batch_shape = torch.broadcast_shapes(table.shape[:-2], x.shape[:-2])
+    tasks = x.long().expand(*batch_shape, -1, table.shape[-1])
+    return Features.of(table.expand(*batch_shape, -1, -1).gather(-2, tasks))
+
+
+def _polynomial(kernel: Any, x: Tensor) -> Features:
+    terms = _side_by_side(x, kernel.offset.sqrt()[..., None])
+    factors, weights = _monomials(terms.shape[-1], int(kernel.power), x.device)
+    return Features.of(reduce(torch.mul, (terms[..., columns] for columns in factors)) * weights.to(x.dtype))
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _monomials(terms: int, power: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The factors (power, monomials) of each monomial, and the root of the number of times that it occurs."""
+    choices = list(itertools.combinations_with_replacement(range(terms), power))
+    counts = [math.factorial(power) / math.prod(map(math.factorial, Counter(choice).values())) for choice in choices]
+    return torch.tensor(choices, device=device).mT, torch.tensor(counts, dtype=torch.float64, device=device).sqrt()
+
+
+def _inducing(kernel: Any, x: Tensor) -> Features:
+    """As gpytorch reads it in eval mode, with the exact diagonal: else variances vanish far from the points."""
+    base = kernel.base_kernel
+    # gpytorch misreads a diagonal whose batch is as long as the data, unless the inputs have that batch too.
+    batch_shape = torch.broadcast_shapes(x.shape[:-2], kernel.inducing_points.shape[:-2], base.batch_shape)
+    x = x.expand(*batch_shape, -1, -1)
+    points = kernel.inducing_points
+    lower = psd_safe_cholesky(base(points, points).to_dense())
+    cross = base(points.expand(*batch_shape, -1, -1), x).to_dense()
+    features = Features.of(linalg.whiten(lower, cross).mT)
+    if gpytorch.settings.sgpr_diagonal_correction.off():
+        return features
+    return features._replace(own=(base(x, x, diag=True) - features.shared).clamp(min=0))
+
+
+_FEATURES: dict[type, Callable[[Any, Tensor], Features]] = {
+    kernels.ScaleKernel: _scale,
+    kernels.AdditiveKernel: lambda kernel, x: reduce(Features.plus, _of_parts(kernel, x)),
+    kernels.ProductKernel: lambda kernel, x: reduce(Features.times, _of_parts(kernel, x)),
+    kernels.ConstantKernel: _constant,
+    kernels.LinearKernel: lambda kernel, x: Features.of(x * kernel.variance.sqrt()),
+    kernels.RFFKernel: _random_fourier,
+    kernels.IndexKernel: _index,
+    kernels.PolynomialKernel: _polynomial,
+    kernels.InducingPointKernel: _inducing,
+}
