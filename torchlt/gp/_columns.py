@@ -119,8 +119,9 @@ class Columns:
         if not table:
             return None
         sources = []
+        unnamed = default_names(len(table))
         for place, (key, values) in enumerate(table):
-            label = default_names(len(table))[place] if key is None else str(key)
+            label = unnamed[place] if key is None else _label(key, "x")
             sources.append(Column.of(key, label, read_series(values, _where(key, place, "x"))))
         if isinstance(kernel, gpytorch.kernels.Kernel) and any(column.levels for column in sources):
             sources = _suited_to(kernel, sources)
@@ -147,7 +148,7 @@ class Columns:
                 raise TypeError(f"{where} must hold real numbers, got {kind}; convert it, or use GPClassification")
         if all(key is None for key, _ in table):
             return None
-        return cls(tuple(Column(key, str(key), "numbers") for key, _ in table), by_name=len(table) > 1)
+        return cls(tuple(Column(key, _label(key, "y"), "numbers") for key, _ in table), by_name=len(table) > 1)
 
     @property
     def names(self) -> list[str]:
@@ -169,11 +170,17 @@ class Columns:
         table = _table(x, name)
         if table is None:
             return self._read_encoded(x, name)
-        parts = [
-            column.encode(values, _where(column.key, place, name))
-            for place, (column, values) in enumerate(zip(self.sources, self._matched(table, name), strict=True))
-        ]
-        return torch.from_numpy(np.concatenate(parts, 1))
+        return self._encode(table, name)
+
+    def read_in_order(self, x: TensorLike, name: str = "x") -> Tensor:
+        """Encode the user's own columns by position, whatever their names and even if all are numbers.
+
+        Args:
+            x: A table, or an array of shape (n, len(sources)).
+            name: What errors call it.
+        """
+        table = _table(x, name) or [(None, values) for values in np.asarray(x).T]
+        return self._encode([(None, values) for _, values in table], name)
 
     def to_state(self) -> dict[str, Any]:
         """The columns in built-in types alone."""
@@ -187,6 +194,13 @@ class Columns:
             state: What it returned.
         """
         return cls(tuple(Column(**source) for source in state["sources"]), state["by_name"])
+
+    def _encode(self, table: Table, name: str) -> Tensor:
+        parts = [
+            column.encode(values, _where(column.key, place, name))
+            for place, (column, values) in enumerate(zip(self.sources, self._matched(table, name), strict=True))
+        ]
+        return torch.from_numpy(np.concatenate(parts, 1))
 
     def _matched(self, table: Table, name: str) -> list[Any]:
         keys = [column.key for column in self.sources]
@@ -235,6 +249,11 @@ class Columns:
 def default_names(width: int, stem: str = "x") -> list[str]:
     """What columns with no names are called."""
     return [stem] if width == 1 else [f"{stem}[{place}]" for place in range(width)]
+
+
+def is_table(x: TensorLike) -> bool:
+    """Whether x is a frame, or rows that hold dates, durations or text."""
+    return is_frame(x) or np.ndim(_mixed_array(x)) == 2
 
 
 def _table(x: TensorLike, name: str) -> Table | None:
@@ -330,6 +349,10 @@ def _require_tasks(tasks: int, column: Column) -> None:
             f"column {column.label!r} of x has {len(column.levels)} levels, but its IndexKernel has "
             f"num_tasks={tasks}; raise that"
         )
+
+
+def _label(key: Hashable, stem: str) -> str:
+    return f"{stem}[{key}]" if isinstance(key, int) else str(key)
 
 
 def _where(key: Hashable, place: int, name: str) -> str:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlt._core.inputs import TensorLike
+from torchlt._core.inputs import TensorLike, columns_of, is_frame
+from torchlt.gp._series import require_present
 
 
 def encode(y: TensorLike, classes: TensorLike | None) -> tuple[Tensor, np.ndarray]:
@@ -23,9 +24,14 @@ def encode(y: TensorLike, classes: TensorLike | None) -> tuple[Tensor, np.ndarra
 def _read(values: TensorLike, name: str) -> np.ndarray:
     if isinstance(values, set | frozenset):
         raise TypeError(f"{name} must be a list or an array, got a set")
+    require_present(values, name)
+    if is_frame(values):
+        values = np.stack([_read(column, name) for _, column in columns_of(values)], -1)
+    if isinstance(values, torch.masked.MaskedTensor):
+        raise TypeError(f"{name} must be a plain tensor, got a MaskedTensor; drop the rows whose labels are masked")
     if isinstance(values, Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu().numpy()
-    labels = values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
+    labels = np.asarray(values) if isinstance(values, np.ndarray) else np.array(values, dtype=object)
     if labels.dtype == object:  # NumPy would turn a NaN among strings into "nan"
         kinds = [isinstance(label, str) for label in labels.flat]
         if not all(kinds):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import narwhals.stable.v2 as narwhals
 import numpy as np
 
-from torchlt._core.inputs import is_series
+from torchlt._core.inputs import columns_of, is_frame, is_series
 
 Kind = Literal["numbers", "dates", "durations", "categories"]
 _ARRAY_KINDS: dict[str, Kind] = {"M": "dates", "m": "durations", "U": "categories", "T": "categories"}
@@ -47,7 +47,13 @@ def builtin(value: Any) -> Hashable:
 
 def require_present(column: Any, name: str) -> None:
     """Refuse masked entries, nulls, NA and NaT, which a conversion could turn into values."""
-    if isinstance(column, np.ma.MaskedArray):
+    if is_frame(column):
+        for _, part in columns_of(column):
+            require_present(part, name)
+        return
+    if isinstance(column, list | tuple):  # NumPy drops the masks of a list's items
+        missing = np.array([np.ma.is_masked(item) for item in column], dtype=bool)
+    elif isinstance(column, np.ma.MaskedArray):
         missing = np.ma.getmaskarray(column)
     elif _is_pandas_column(column):
         missing = np.asarray(column.isna())
@@ -163,5 +169,6 @@ def _is_missing(item: Any) -> bool:
 
 def _refuse_missing(missing: np.ndarray, name: str) -> None:
     if missing.any():
-        row = np.argwhere(np.atleast_1d(missing))[0, -1]
-        raise ValueError(f"{name} has a missing value (NaN, NaT, null or masked) in row {row}; fill or drop it")
+        index = tuple(np.argwhere(missing)[0].tolist())
+        where = f"in row {index[0]}" if len(index) == 1 else f"at index {index}"
+        raise ValueError(f"{name} has a missing value (NaN, NaT, null or masked) {where}; fill or drop it")
