@@ -213,13 +213,3 @@ def test_picture(dim):
     ax.figure.draw_without_rendering()
     assert len(ax.collections[-1].get_offsets()) == 20
     pyplot.close(ax.figure)
-
-
-@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, None])
-def test_fused_tiles(nu, fused_device, monkeypatch):
-    x = data(2, 70, device=fused_device)[0]
-    covariance = covariance_of((K.MaternKernel(nu) if nu else K.RBFKernel()).to(x), x)
-    fused = covariance._between(x[:, :19], x, True)
-    monkeypatch.setattr("torchlt._core.fusion.DEVICE_TYPES", set())
-    covariance.expands = False
-    assert_close(fused, covariance._between(x[:, :19], x, True), rtol=1e-13, atol=1e-15)

@@ -2,21 +2,29 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Self
 
 import torch
-from gpytorch import kernels
-from gpytorch.lazy import LazyEvaluatedKernelTensor
-from torch import Tensor
+from gpytorch import kernels, settings
+from torch import Tensor, nn
 
 from torchlt import linalg
+from torchlt._elementwise import is_eager
+from torchlt.gp._kernels.calls import WrongShape, can_be_replicated, is_altered, replica, smooth_replica
+from torchlt.gp._kernels.calls import evaluate as evaluate
+from torchlt.gp._kernels.factors import Slope
 
 RowBlocks = Iterable[tuple[slice, Tensor]]
 """A symmetric matrix as blocks of rows, each as far as the end of its diagonal block."""
 
 # These look at all the points together, or keep caches in eval mode.
 _WHOLE_SET_KERNELS = (kernels.InducingPointKernel, kernels.GridKernel)
+_CARD_TILE_SIZE = 2**25
+_NARROWEST_TILE = 128
+_PROBED_POINTS = 12
 
 
 class Covariance(ABC):
@@ -35,6 +43,9 @@ class Covariance(ABC):
     @abstractmethod
     def tile(self, rows: slice, columns: slice) -> Tensor: ...
 
+    def write_tile_(self, out: Tensor, rows: slice, columns: slice) -> None:
+        out.copy_(self.tile(rows, columns))
+
     @abstractmethod
     def add_gradients(self, rows: slice, columns: slice, upstream: Tensor, totals: Sequence[Tensor | None]) -> None:
         """Add a tile's share of the gradients to ``totals``, which follow ``inputs``. It may change ``upstream``."""
@@ -47,23 +58,53 @@ class Covariance(ABC):
     def prior(self, new: Tensor, full: bool) -> Tensor:
         """k(new, new) or its diagonal, differentiable in ``new``."""
 
+    @property
+    def tile_entries(self) -> int:
+        return _CARD_TILE_SIZE if self.x.is_cuda else self.tile_size
+
+    def tile_width(self, rows: slice) -> int:
+        return max(_NARROWEST_TILE, self.tile_entries // max(1, (rows.stop - rows.start) * self.batch_shape.numel()))
+
     def tiles(self, rows: slice) -> Iterator[slice]:
         """The columns of a block of rows: those before the diagonal in pieces, then the diagonal block."""
-        entries = 2**25 if self.x.is_cuda else self.tile_size
-        width = max(128, entries // ((rows.stop - rows.start) * self.batch_shape.numel()))
+        width = self.tile_width(rows)
         yield from (slice(first, min(first + width, rows.start)) for first in range(0, rows.start, width))
         yield rows
+
+    def splits_batch(self) -> bool:
+        """Whether it has `part` and `totals_of_part`."""
+        return False
+
+    def part(self, blocks: slice) -> Self:
+        """The covariance of some of the last batch dimension, for its tiles alone."""
+        raise NotImplementedError
+
+    def totals_of_part(self, totals: Sequence[Tensor | None], blocks: slice) -> Sequence[Tensor | None]:
+        raise NotImplementedError
+
+    def _parts(self, rows: slice) -> Iterator[tuple[slice | None, Self]]:
+        """A batch is cut before its rows are, so that a tile is a few long runs of memory."""
+        entries = self.batch_shape.numel() * (rows.stop - rows.start) * rows.stop
+        count = self.batch_shape[-1] if self.batch_shape else 1
+        if count <= 1 or entries <= self.tile_entries or not self.splits_batch():
+            yield None, self
+            return
+        step = max(1, count * self.tile_entries // entries)
+        for first in range(0, count, step):
+            blocks = slice(first, min(first + step, count))
+            yield blocks, self.part(blocks)
 
     @torch.no_grad()
     def fill_(self, matrix: Tensor) -> None:
         """Write the lower triangle and the diagonal blocks."""
         for rows in linalg.row_blocks(self.n, matrix.device):
-            for columns in self.tiles(rows):
-                matrix[..., rows, columns] = self.tile(rows, columns)
+            for blocks, part in self._parts(rows):
+                for columns in part.tiles(rows):
+                    part.write_tile_(some_blocks(matrix, blocks)[..., rows, columns], rows, columns)
 
     def times(self, right: Tensor) -> Tensor:
         """The product with (..., n, k)."""
-        return self._products(lambda rows, columns: [self.tile(rows, columns)], [right])[0]
+        return self._products(lambda part, rows, columns: [Slope(0, part.tile(rows, columns), 1.0)], {0: right})[0]
 
     def change_times(self, right: Tensor) -> Callable[["Covariance"], Tensor]:
         """A function from the covariance at nearby hyperparameters to (its matrix − this one) · right."""
@@ -71,76 +112,154 @@ class Covariance(ABC):
         return lambda moved: moved.times(right) - product
 
     @torch.no_grad()
-    def _products(self, tiles_at: Callable[[slice, slice], Sequence[Any]], rights: Sequence[Tensor]) -> list[Tensor]:
-        """Some symmetric matrices, given tile by tile, each times its own right side."""
-        results = [r.new_zeros(*torch.broadcast_shapes(self.batch_shape, r.shape[:-2]), *r.shape[-2:]) for r in rights]
+    def _products(
+        self, tiles_at: Callable[[Self, slice, slice], Iterable[Slope]], rights: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Some symmetric matrices, given tile by tile, each times the right side of its index."""
+        results = {
+            index: right.new_zeros(*torch.broadcast_shapes(self.batch_shape, right.shape[:-2]), *right.shape[-2:])
+            for index, right in rights.items()
+        }
         for rows in linalg.row_blocks(self.n, self.x.device):
-            for columns in self.tiles(rows):
-                for tile, right, result in zip(tiles_at(rows, columns), rights, results, strict=True):
-                    result[..., rows, :] += tile @ right[..., columns, :]
-                    if columns != rows:
-                        result[..., columns, :] += tile.mT @ right[..., rows, :]
+            for blocks, part in self._parts(rows):
+                for columns in part.tiles(rows):
+                    mirrored = _before_diagonal(rows, columns)
+                    for index, tile, coefficient in tiles_at(part, rows, columns):
+                        right = some_blocks(rights[index], blocks)
+                        result = some_blocks(results[index], blocks)
+                        result[..., rows, :].add_(coefficient * (tile @ right[..., columns, :]))
+                        if mirrored:
+                            above = right[..., rows, :].mT @ tile[..., :mirrored]
+                            result.narrow(-2, columns.start, mirrored).add_(coefficient * above.mT)
         return results
 
+    @torch.no_grad()
     def gradients(self, upstream: RowBlocks, wanted: Sequence[bool]) -> list[Tensor | None]:
         """The gradients to ``inputs`` of Σ upstream ⊙ k(x, x), for a symmetric upstream."""
         totals = [torch.zeros_like(tensor) if want else None for tensor, want in zip(self.inputs, wanted, strict=True)]
         for rows, block in upstream:
-            if any(wanted):
-                block = block.sum_to_size(*self.batch_shape, *block.shape[-2:])
-                for columns in self.tiles(rows):
-                    self.add_gradients(rows, columns, block[..., columns] * (1 if columns == rows else 2), totals)
+            if not any(wanted):
+                continue
+            block = block.sum_to_size(*self.batch_shape, *block.shape[-2:])
+            counts = block.new_ones(block.shape[-1])
+            counts[: rows.start].fill_(2)  # these entries stand for their mirror images too
+            for blocks, part in self._parts(rows):
+                own_totals = totals if blocks is None else self.totals_of_part(totals, blocks)
+                for columns in part.tiles(rows):
+                    weights = some_blocks(block, blocks)[..., columns] * counts[columns]
+                    part.add_gradients(rows, columns, weights, own_totals)
         return totals
 
 
+def some_blocks(matrices: Tensor, blocks: slice | None) -> Tensor:
+    """A slice of the last batch dimension, unless the matrices are broadcast along it."""
+    if blocks is None or matrices.ndim < 3 or matrices.shape[-3] == 1:
+        return matrices
+    return matrices[..., blocks, :, :]
+
+
+def _before_diagonal(rows: slice, columns: slice) -> int:
+    """How many of a tile's columns come before the diagonal block."""
+    return int(max(0, min(columns.stop, rows.start) - columns.start))
+
+
 class General(Covariance):
-    """Any kernel whose entries depend on their two points alone. Each tile is evaluated again for gradients."""
+    """Any kernel whose entries depend on their two points alone. Each tile is evaluated again for gradients.
+
+    It holds copies of the parameters, since by the backward pass the kernel may have others.
+    """
 
     def __init__(self, kernel: kernels.Kernel, x: Tensor) -> None:
-        self.inputs, self.x = [x, *kernel.parameters()], x.detach()
-        narrow = any(tensor.is_floating_point() and tensor.dtype != x.dtype for tensor in kernel.state_dict().values())
-        self.kernel = copy.deepcopy(kernel).to(x.dtype) if narrow else kernel
-        self.batch_shape = torch.broadcast_shapes(x.shape[:-2], kernel.batch_shape)
+        self.x = x.detach()
+        with torch.no_grad():  # some kernels make their buffers at the first call
+            self.batch_shape = _broadcast(x, evaluate(kernel, self.x[..., :1, :], self.x[..., :1, :]))
+        self.copies = {parameter: parameter.detach().clone() for parameter in kernel.parameters()}
+        self.inputs = [x, *self.copies]
+        self.kernel = replica(kernel, self.copies)
+
+    def has_other_inputs(self) -> bool:
+        """Whether it uses a tensor that needs gradients and is not among `inputs`, as from a network in a closure."""
+        few = slice(_PROBED_POINTS)
+        with torch.enable_grad():
+            return self.tile(few, few).requires_grad
+
+    def splits_batch(self) -> bool:
+        """Not if the kernel might hold something for each block."""
+        state = [*self.kernel.parameters(), *self.kernel.buffers()]
+        count = self.batch_shape[-1]
+        return self.x.shape[:-2] == self.batch_shape and not any(count in tensor.shape[:-1] for tensor in state)
+
+    def part(self, blocks: slice) -> Self:
+        part = copy.copy(self)
+        part.x = some_blocks(self.x, blocks)
+        part.batch_shape = part.x.shape[:-2]
+        return part
+
+    def totals_of_part(self, totals: Sequence[Tensor | None], blocks: slice) -> Sequence[Tensor | None]:
+        return [None if totals[0] is None else some_blocks(totals[0], blocks), *totals[1:]]
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
         return evaluate(self.kernel, self.x[..., rows, :], self.x[..., columns, :])
 
     def add_gradients(self, rows: slice, columns: slice, upstream: Tensor, totals: Sequence[Tensor | None]) -> None:
-        with torch.enable_grad():
-            x = self.x.detach().requires_grad_(totals[0] is not None)
-            tile = evaluate(self.kernel, x[..., rows, :], x[..., columns, :])
-        pairs = zip([x, *self.kernel.parameters()], totals, strict=True)
+        x = self.x.detach()
+        pairs = zip([x, *self.copies.values()], totals, strict=True)
         wanted = {leaf: total for leaf, total in pairs if total is not None}
-        if tile.requires_grad:
-            gradients = torch.autograd.grad(
-                tile, list(wanted), upstream.sum_to_size(tile.shape), materialize_grads=True
-            )
-            torch._foreach_add_(
-                list(wanted.values()), [g.to(t.dtype) for g, t in zip(gradients, wanted.values(), strict=True)]
-            )
+        with _requiring_gradients(wanted):
+            tile = evaluate(self.kernel, x[..., rows, :], x[..., columns, :])
+            if tile.requires_grad:
+                weights = upstream.sum_to_size(tile.shape)
+                gradients = torch.autograd.grad(tile, list(wanted), weights, materialize_grads=True)
+                torch._foreach_add_(list(wanted.values()), gradients)
 
     def cross(self, new: Tensor) -> Tensor:
-        return torch.cat([evaluate(self.kernel, part, new) for part in self.x.split(self._rows_beside(new), -2)], -2)
+        count = new.shape[-2]
+        step = max(_NARROWEST_TILE, self.tile_entries // max(1, count * self.batch_shape.numel()))
+        pieces = self.x.split(step, -2)
+        if any(piece.shape[-2] == count for piece in pieces):
+            # Given two equal sets, gpytorch reads only the first, and the derivative in the second would be lost.
+            new = torch.cat([new, new[..., :1, :]], -2)
+            return torch.cat([self._at(piece, new)[..., :count] for piece in pieces], -2)
+        return torch.cat([self._at(piece, new) for piece in pieces], -2)
 
     def prior(self, new: Tensor, full: bool) -> Tensor:
         if full:
-            return evaluate(self.kernel, new, new)
+            return self._at(new, new)
         # A kernel's own diag=True is often missing, and is misread when the batch is as long as the data.
-        return torch.cat(
-            [evaluate(self.kernel, part, part).diagonal(dim1=-2, dim2=-1) for part in new.split(128, -2)], -1
-        )
+        pieces = new.split(_NARROWEST_TILE, -2)
+        return torch.cat([self._at(piece, piece).diagonal(dim1=-2, dim2=-1) for piece in pieces], -1)
 
-    def _rows_beside(self, new: Tensor) -> int:
-        return max(128, (2**25 if new.is_cuda else self.tile_size) // max(1, new.shape[-2] * self.batch_shape.numel()))
+    def _at(self, first: Tensor, new: Tensor) -> Tensor:
+        if not _is_differentiated(new):
+            return evaluate(self.kernel, first, new)
+        with settings.trace_mode(True):
+            return evaluate(self._smooth_kernel, first, new)
+
+    @cached_property
+    def _smooth_kernel(self) -> kernels.Kernel:
+        return smooth_replica(self.kernel)
 
 
 class Whole(Covariance):
-    """A kernel that must see all the points at once, such as an inducing-point approximation. It takes n² memory."""
+    """One evaluation with its graph, in n² memory: for a small problem, or a kernel that must see all the points."""
 
     def __init__(self, kernel: kernels.Kernel, x: Tensor) -> None:
-        self.kernel, self.x = kernel, x.detach()
-        self.inputs = [self._evaluate(x)]
-        self.batch_shape = self.inputs[0].shape[:-2]
+        self.kernel = kernel
+        self.x = x.detach()
+        matrix = _evaluate_whole(kernel, x)
+        self.batch_shape = _broadcast(x, matrix)
+        self.inputs = [matrix.expand(*self.batch_shape, -1, -1)]
+
+    def require_repeatable(self) -> None:
+        """Predictions evaluate the kernel again, and are right only if it is the same function then."""
+        if all(map(_is_known, self.kernel.modules())):
+            return
+        matrix = self.inputs[0]
+        if ((_evaluate_whole(self.kernel, self.x) - matrix).abs() > 1e-6 * matrix.abs().max()).any():
+            raise ValueError(
+                f"{type(self.kernel).__name__} gives a different matrix at each call, so it defines no Gaussian "
+                "process; if it has dropout, call .eval() on it, and keep other random numbers in a buffer"
+            )
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
         return self.inputs[0].detach()[..., rows, columns]
@@ -157,21 +276,46 @@ class Whole(Covariance):
         return corner if full else corner.diagonal(dim1=-2, dim2=-1)
 
     def _jointly(self, new: Tensor) -> Tensor:
-        batch = torch.broadcast_shapes(self.x.shape[:-2], new.shape[:-2])
-        return self._evaluate(torch.cat([part.expand(*batch, -1, -1) for part in (self.x, new)], -2))
+        batch = _broadcast(self.x, new)
+        points = torch.cat([part.expand(*batch, -1, -1) for part in (self.x, new)], -2)
+        if not _is_differentiated(new):
+            return _evaluate_whole(self.kernel, points)
+        with settings.trace_mode(True):
+            return _evaluate_whole(smooth_replica(self.kernel), points)
 
-    def _evaluate(self, x: Tensor) -> Tensor:
-        # Inducing points are read as in eval mode, with the exact diagonal: else variances vanish far from them.
-        modes = {part: part.training for part in self.kernel.modules() if isinstance(part, _WHOLE_SET_KERNELS)}
-        try:
-            for part in modes:
-                part.training = isinstance(part, kernels.GridKernel)
-                part._clear_cache()
-            return evaluate(self.kernel, x, x)
-        finally:
-            for part, training in modes.items():
-                part.training = training
-                part._clear_cache()
+
+def _evaluate_whole(kernel: kernels.Kernel, x: Tensor) -> Tensor:
+    # Inducing points are read as in eval mode, with the exact diagonal: else variances vanish far from them.
+    modes = {part: part.training for part in kernel.modules() if isinstance(part, _WHOLE_SET_KERNELS)}
+    try:
+        for part in modes:
+            part.training = isinstance(part, kernels.GridKernel)
+            part._clear_cache()
+        return evaluate(kernel, x, x)
+    finally:
+        for part, training in modes.items():
+            part.training = training
+            part._clear_cache()
+
+
+def _broadcast(first: Tensor, second: Tensor) -> torch.Size:
+    return torch.Size(torch.broadcast_shapes(first.shape[:-2], second.shape[:-2]))
+
+
+def _is_differentiated(new: Tensor) -> bool:
+    return (new.requires_grad and torch.is_grad_enabled()) or not is_eager([new])
+
+
+@contextmanager
+def _requiring_gradients(leaves: Iterable[Tensor]) -> Iterator[None]:
+    try:
+        with torch.enable_grad():
+            for leaf in leaves:
+                leaf.requires_grad_()
+            yield
+    finally:
+        for leaf in leaves:
+            leaf.requires_grad_(False)
 
 
 def select(kernel: kernels.Kernel, x: Tensor) -> Tensor:
@@ -179,30 +323,35 @@ def select(kernel: kernels.Kernel, x: Tensor) -> Tensor:
     return x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
 
 
-def evaluate(kernel: kernels.Kernel, first: Tensor, second: Tensor) -> Tensor:
-    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
-    if first.shape[:-2] != second.shape[:-2]:
-        first, second = first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)
-    matrix: Tensor = LazyEvaluatedKernelTensor(first, second, kernel=kernel).evaluate_kernel().to_dense()
-    return matrix
-
-
 def can_be_tiled(kernel: kernels.Kernel, x: Tensor) -> bool:
     """gpytorch's own kernels are known; a user's is tried on a few points."""
-    if any(isinstance(part, (*_WHOLE_SET_KERNELS, torch.nn.modules.batchnorm._BatchNorm)) for part in kernel.modules()):
+    parts = list(kernel.modules())
+    if any(map(_forbids_tiles, parts)) or not can_be_replicated(kernel):
         return False
-    if all(map(_is_known, kernel.modules())):
+    if all(map(_is_known, parts)):
         return True
-    with torch.no_grad():
-        few = General(kernel, x[..., :12, :])
-        whole, half = few.tile(slice(None), slice(None)), slice(few.n // 2, None)
-        before = slice(max(1, few.n // 2))
-        tiled = torch.cat([few.tile(half, half), few.tile(half, before)], -1)
-        expected = torch.cat([whole[..., half, half], whole[..., half, before]], -1)
-        leeway = 1e-7 * expected.abs() + 1e-12 * whole.abs().max()
-        return bool(((tiled - expected).abs() <= leeway).all())
+    few = x.detach()[..., :_PROBED_POINTS, :]
+    middle = few.shape[-2] // 2
+    later = few[..., middle:, :]
+    earlier = few[..., : max(1, middle), :]
+    try:
+        with torch.no_grad():
+            whole = evaluate(kernel, few, few)
+            tiled = torch.cat([evaluate(kernel, later, later), evaluate(kernel, later, earlier)], -1)
+    except (WrongShape, RuntimeError):  # it may need all the points; if not, it will fail again on them
+        return False
+    expected = torch.cat([whole[..., middle:, middle:], whole[..., middle:, : earlier.shape[-2]]], -1)
+    leeway = 1e-7 * expected.abs() + 1e-12 * whole.abs().max()
+    return bool(((tiled - expected).abs() <= leeway).all())
 
 
-def _is_known(part: torch.nn.Module) -> bool:
-    is_default_transform = type(part) is torch.nn.Softplus  # of gpytorch's constraints
-    return is_default_transform or type(part).__module__.startswith(("gpytorch.", "torch.nn.modules.container"))
+def _forbids_tiles(part: nn.Module) -> bool:
+    if isinstance(part, nn.modules.dropout._DropoutNd):  # a few points might all escape it
+        return part.training and part.p > 0
+    return isinstance(part, (*_WHOLE_SET_KERNELS, nn.modules.batchnorm._BatchNorm))
+
+
+def _is_known(part: nn.Module) -> bool:
+    is_default_transform = type(part) is nn.Softplus  # of gpytorch's constraints
+    is_stock = is_default_transform or type(part).__module__.startswith(("gpytorch.", "torch.nn.modules.container"))
+    return is_stock and not is_altered(part)

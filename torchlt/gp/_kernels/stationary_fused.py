@@ -1,11 +1,13 @@
 # mypy: allow-untyped-decorators
-"""Distances and `_stationary.profile` in one Triton kernel."""
+"""Distances and the RBF or Matérn function of them, in one Triton kernel."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+SQUARES = -1
+"""In place of an order, this asks for the squared distances themselves."""
 _ROWS, _COLUMNS = 16, 64
 
 
@@ -35,7 +37,10 @@ def _profile_between(
         second = tl.load(second_at + (batch * DIM + axis) * columns + j, j < columns, other=0)
         difference = first - second
         squares += difference * difference
-    if ORDER == 0:
+    if ORDER == -1:
+        value = squares
+        slope = value
+    elif ORDER == 0:
         value = tl.exp(-squares)
         slope = value
     else:
@@ -54,7 +59,8 @@ def _profile_between(
         tl.store(slope_at + place, slope, inside)
 
 
-def profile_between(first: Tensor, second: Tensor, order: int, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+def profile_between(first: Tensor, second: Tensor, order: int, with_slope: bool) -> tuple[Tensor, Tensor]:
+    """The values and, if ``with_slope``, minus their derivative in the squared distance."""
     (*batch, rows, dim), columns = first.shape, second.shape[-2]
     value = first.new_empty(*batch, rows, columns)
     slope = torch.empty_like(value) if with_slope else value
@@ -73,4 +79,4 @@ def profile_between(first: Tensor, second: Tensor, order: int, with_slope: bool)
             ROWS=_ROWS,
             COLUMNS=_COLUMNS,
         )
-    return value, slope if with_slope else None
+    return value, slope

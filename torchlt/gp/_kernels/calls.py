@@ -1,0 +1,130 @@
+"""Calling a kernel through gpytorch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from gpytorch import kernels, settings
+from linear_operator import to_dense
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+_SOFTENING = 1e-15  # added to a squared distance before its root: about gpytorch's own rounding error
+
+
+class WrongShape(ValueError):
+    """A kernel's matrix does not have a row and a column for each point."""
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether a hook, or a method set on the instance, could make it differ from its class."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if modules._global_forward_hooks:
+        return True
+    kind = type(module)
+    return any(callable(value) and callable(getattr(kind, name, None)) for name, value in vars(module).items())
+
+
+def evaluate(kernel: kernels.Kernel, first: Tensor, second: Tensor) -> Tensor:
+    """The kernel's matrix between two sets of its active columns, in their dtype."""
+    if first.shape[:-2] != second.shape[:-2]:
+        batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+        first = first.expand(*batch, -1, -1)
+        second = second.expand(*batch, -1, -1)
+    with settings.lazily_evaluate_kernels(False), _on_all_columns(kernel):
+        try:
+            matrix: Tensor = to_dense(kernel(first, second))
+        except RuntimeError:  # perhaps it mixes the points with narrower tensors that are not its parameters
+            with _Widening(first.dtype):
+                matrix = to_dense(kernel(first, second))
+    expected = (first.shape[-2], second.shape[-2])
+    if matrix.shape[-2:] != expected and kernel.num_outputs_per_input(first, second) == 1:
+        raise WrongShape(
+            f"{type(kernel).__name__} gave a matrix of shape {tuple(matrix.shape)} between {expected[0]} and "
+            f"{expected[1]} points; to use a fixed matrix, pass row numbers as x and index the matrix by them"
+        )
+    return matrix.to(first.dtype)
+
+
+@contextmanager
+def _on_all_columns(kernel: kernels.Kernel) -> Iterator[None]:
+    columns = kernel.active_dims
+    if columns is None:
+        yield
+        return
+    kernel.active_dims = None
+    try:
+        yield
+    finally:
+        kernel.active_dims = columns
+
+
+class _Widening(TorchFunctionMode):
+    """Repeats an operation that fails, with its floating arguments cast to one dtype."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            name = getattr(func, "__name__", "")
+            in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+            if in_place or "out" in kwargs:  # the write would go to a copy
+                raise
+        args, kwargs = tree_map_only(Tensor, self._widened, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+
+def replica(kernel: kernels.Kernel, parameters: Mapping[Any, Tensor]) -> kernels.Kernel:
+    """The same tree of modules, with some parameters replaced. All else that they hold is shared."""
+    copies = {part: object.__new__(type(part)) for part in kernel.modules()}
+    for part, copy in copies.items():
+        vars(copy).update(
+            vars(part),
+            _parameters={name: parameters.get(value, value) for name, value in part._parameters.items()},
+            _buffers=dict(part._buffers),
+            _modules={name: copies.get(child) for name, child in part._modules.items()},
+        )
+    return copies[kernel]
+
+
+def can_be_replicated(module: nn.Module) -> bool:
+    """Scripted and compiled modules keep their state, or their code's hold on it, elsewhere."""
+    return not any(isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in module.modules())
+
+
+def smooth_replica(kernel: kernels.Kernel) -> kernels.Kernel:
+    """The kernel on distances that keep their second derivatives where points coincide. gpytorch clamps its own."""
+    if not can_be_replicated(kernel):
+        return kernel
+    smooth = replica(kernel, {})
+    for part in smooth.modules():
+        if getattr(type(part), "covar_dist", None) is kernels.Kernel.covar_dist:
+            vars(part).setdefault("covar_dist", _smooth_distances)
+    return smooth
+
+
+def _smooth_distances(
+    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: Any
+) -> Tensor:
+    if last_dim_is_batch:
+        x1 = x1.mT[..., None]
+        x2 = x2.mT[..., None]
+    if not diag:
+        x1 = x1[..., None, :]
+        x2 = x2[..., None, :, :]
+    squares = (x1 - x2).square().sum(-1)
+    return squares if square_dist else (squares + _SOFTENING).sqrt()
