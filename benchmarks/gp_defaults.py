@@ -1,4 +1,4 @@
-"""default fits to small problems, five seeds each: held-out log density in units of the targets' spread, and coverage."""
+"""default fits to small problems, five seeds each: held-out log density of standardised targets, and coverage."""
 
 import warnings
 from functools import partial

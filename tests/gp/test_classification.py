@@ -129,7 +129,7 @@ def test_converges_at_any_variance(variance, classes, link, n, kind):
     model = GPClassification(x, y, kernel=rbf(variance, 3.0), likelihood=link and Bernoulli(link))
     slope, prediction = model.likelihood.derivatives(model.mode, y, 1)[0], model.predict(x[:20], draws=64)
     # At the mode the likelihood's slope balances the prior's.
-    assert model.converged and (slope + model._state().mode.a.squeeze(-1)).abs().max() < 1e-5
+    assert model.converged and (slope + model._state().posterior.alpha.squeeze(-1)).abs().max() < 1e-5
     assert_close(prediction.mean, model.mode[:20], rtol=1e-4, atol=1e-4)
     assert (prediction.variance >= 0).all() and prediction.probabilities.isfinite().all()
 

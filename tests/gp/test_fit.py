@@ -23,7 +23,8 @@ from torchlt.sklearn import GPRegressor
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_reaches_scikit_learns_optimum_on_diabetes():
     x, y = (values[:150] for values in load_diabetes(return_X_y=True))
-    model = GPRegression(x, y - y.mean(), mean=gpytorch.means.ZeroMean()).fit()
+    kernel = K.ScaleKernel(K.MaternKernel(ard_num_dims=10))
+    model = GPRegression(x, y - y.mean(), kernel=kernel, mean=gpytorch.means.ZeroMean()).fit()
     peer = GaussianProcessRegressor(ConstantKernel(5e3) * Matern([0.15] * 10, nu=2.5) + WhiteKernel(1e3)).fit(
         x, y - y.mean()
     )

@@ -193,7 +193,7 @@ def test_conditioning():
         (lambda: GPRegression([[0, 1], [2, 3], [4, math.nan]], [1, 2, 3]), ValueError, "x must be finite.*row 2"),
         (lambda: GPRegression([1, 2], [1, math.inf]), ValueError, "y must be finite.*row 1"),
         (lambda: GPRegression([1, 2, 3], [1, 2]), ValueError, r"\(3, 1\).*\(2,\)"),
-        (lambda: GPRegression([], []), ValueError, "at least one"),
+        (lambda: GPRegression([], []).fit(), ValueError, "at least one"),
         (lambda: GPRegression([1, 2], [1, 2], noise_variance=[1, -1]), ValueError, "negative"),
         (lambda: GPRegression([1, 2], [1, 2], kernel=RBF()), TypeError, "gpytorch"),
         (lambda: GPRegression([1, 2], [1, 2], kernel=K.MultitaskKernel(K.RBFKernel(), 2)), ValueError, "several rows"),

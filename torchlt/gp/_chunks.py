@@ -7,46 +7,36 @@ import torch
 from torch import Tensor
 
 from torchlt._core import memory
-from torchlt._core.autograd import refuse_second_derivative
+from torchlt._elementwise.dispatch import is_eager
+
+OfPoints = Callable[[Tensor], tuple[Tensor, ...]]
+_FEWEST_POINTS = 256
 
 
-def in_chunks(
-    function: Callable[[Tensor], tuple[Tensor, ...]], new: Tensor, point_bytes: int, dim: int
-) -> tuple[Tensor, ...]:
+def in_chunks(function: OfPoints, new: Tensor, point_bytes: int, dim: int) -> tuple[Tensor, ...]:
     """Apply a function of points (..., m, d) to a few at a time, joining its results along ``dim``."""
-    length = max(256, memory.chunk_length(point_bytes, new.device))
+    length = max(_FEWEST_POINTS, memory.chunk_length(point_bytes, new.device))
     if new.shape[-2] <= length:
-        return to_points_only(function, new)
-    results: tuple[Tensor, ...] = _InChunks.apply(function, new, length, dim)
-    return results
+        with torch.set_grad_enabled(follows_gradients(new)):
+            return function(new)
+    if is_eager([new]):
+        results: tuple[Tensor, ...] = _InChunks.apply(function, new, length, dim)
+        return results
+    parts = zip(*map(function, new.split(length, -2)), strict=True)
+    return tuple(torch.cat(part, dim) for part in parts)
 
 
-def to_points_only(function: Callable[[Tensor], tuple[Tensor, ...]], new: Tensor) -> tuple[Tensor, ...]:
-    """Results that are differentiable in ``new`` alone, and keep no graph: backward computes it again."""
-    results: tuple[Tensor, ...] = _Recomputed.apply(function, new)
-    return results
-
-
-class _Recomputed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: Callable[[Tensor], tuple[Tensor, ...]], new: Tensor) -> tuple[Tensor, ...]:
-        ctx.function = function
-        ctx.save_for_backward(new)
-        return tuple(result.clone() for result in function(new.detach()))
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _slope(ctx.function, ctx.saved_tensors[0], upstream)
+def follows_gradients(new: Tensor) -> bool:
+    """Whether a prediction needs a graph. A kernel may reach parameters of its own, which are no reason for one."""
+    return torch.is_grad_enabled() and (new.requires_grad or not is_eager([new]))
 
 
 class _InChunks(torch.autograd.Function):
-    """`_Recomputed` for a few points at a time. Each chunk's results go straight to their place in the whole: kept
-    apart, between the next chunks' large temporaries, they would fragment the heap."""
+    """It keeps no graph: backward computes each chunk again. Each chunk's results go straight to their place in the
+    whole: kept apart, between the next chunks' large temporaries, they would fragment the heap."""
 
     @staticmethod
-    def forward(
-        ctx: Any, function: Callable[[Tensor], tuple[Tensor, ...]], new: Tensor, length: int, dim: int
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, function: OfPoints, new: Tensor, length: int, dim: int) -> tuple[Tensor, ...]:
         ctx.settings = (function, length, dim)
         ctx.save_for_backward(new)
         joined: list[Tensor] = []
@@ -64,9 +54,8 @@ class _InChunks(torch.autograd.Function):
         slopes = torch.zeros_like(new)
         for first in range(0, new.shape[-2], length):
             points = new[..., first : first + length, :]
-            slope = _slope(function, points, [weight.narrow(dim, first, points.shape[-2]) for weight in upstream])
-            if slope is not None:
-                slopes[..., first : first + length, :] = slope
+            weights = [weight.narrow(dim, first, points.shape[-2]) for weight in upstream]
+            slopes[..., first : first + length, :] = _slope(function, points, weights)
         return None, slopes, None, None
 
 
@@ -76,10 +65,14 @@ def _with_length(like: Tensor, dim: int, length: int) -> Tensor:
     return like.new_empty(shape)
 
 
-def _slope(function: Callable[[Tensor], tuple[Tensor, ...]], new: Tensor, upstream: Sequence[Tensor]) -> Tensor | None:
-    """The gradient at ``new`` of the function's results, weighted by ``upstream``."""
-    refuse_second_derivative("a Gaussian process")
+def _slope(function: OfPoints, points: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """The gradient at these points of the function's weighted results, with a graph if backward was asked for one."""
+    keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        new = new.detach().requires_grad_()
-        total = torch.stack([(r * weight).sum() for r, weight in zip(function(new), upstream, strict=True)]).sum()
-    return torch.autograd.grad(total, new, materialize_grads=True)[0] if total.requires_grad else None
+        if not keeps_graph:
+            points = points.detach().requires_grad_()
+        pairs = [pair for pair in zip(function(points), weights, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return torch.zeros_like(points)
+    results, used = zip(*pairs, strict=True)
+    return torch.autograd.grad(results, points, used, create_graph=keeps_graph, materialize_grads=True)[0]

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-import gpytorch
 import torch
 from torch import Tensor
 
+from torchlt._core.autograd import in_transform
 from torchlt._core.inputs import TensorLike, as_tensor, require_finite
 
 _IGNORED = 1e30
 
 
 class Data(NamedTuple):
-    """Inputs (..., n, dim), targets (..., n, columns) and any known noise (..., n)."""
+    """Inputs (..., n, dim), targets (..., n, columns) and any known noise (..., n, columns or 1)."""
 
     x: Tensor
     y: Tensor
@@ -25,16 +25,21 @@ class Data(NamedTuple):
     def detached(self) -> "Data":
         return Data(self.x.detach(), self.y.detach(), None if self.noise is None else self.noise.detach())
 
+    def copied(self) -> "Data":
+        """Detached, and safe from later changes to the tensors that it came from."""
+        return Data(*(None if values is None else values.detach().clone() for values in self))  # type: ignore[arg-type]
+
     def rows(self, index: Tensor) -> "Data":
         def take(values: Tensor) -> Tensor:
             return values.expand(*index.shape[:-1], -1, -1).take_along_dim(index[..., None], -2)
 
-        return Data(take(self.x), take(self.y), None if self.noise is None else take(self.noise[..., None])[..., 0])
+        return Data(take(self.x), take(self.y), None if self.noise is None else take(self.noise))
 
 
 def read_finite(values: TensorLike, name: str, row_dim: int) -> Tensor:
     tensor = as_tensor(values, name)
-    require_finite(tensor.detach(), name, row_dim)
+    if not in_transform():
+        require_finite(tensor.detach(), name, row_dim)
     return tensor
 
 
@@ -62,6 +67,8 @@ def targets_for(x: Tensor, y: Tensor, kernel_batch: torch.Size) -> Tensor:
 def spread(values: Tensor) -> Tensor:
     """Each column's standard deviation (..., 1, columns); for a constant column its size, or else 1."""
     values = values.detach()
+    if not values.shape[-2]:
+        return values.new_ones(*values.shape[:-2], 1, values.shape[-1])
     deviation, size = (values - values[..., :1, :]).std(-2, correction=0, keepdim=True), values[..., :1, :].abs()
     return torch.where(deviation > 0, deviation, torch.where(size > 0, size, 1.0))
 
@@ -78,18 +85,3 @@ def typical_lengthscales(x: Tensor, shared: bool = False) -> Tensor:
         return torch.where(varying > 0, deviation.norm(dim=-1, keepdim=True), 1.0)
     # The data says nothing about a constant column, so beside others it is ignored.
     return torch.where(deviation > 0, deviation * varying.sqrt(), torch.where(varying > 0, _IGNORED, spread(x)))
-
-
-def default_kernel(x: Tensor, variance: Tensor) -> gpytorch.kernels.Kernel:
-    """A scaled Matérn-5/2 kernel with a lengthscale for each input, whose raw parameters are logarithms."""
-    batch, kernels = variance.shape, gpytorch.kernels
-    base = kernels.MaternKernel(2.5, ard_num_dims=x.shape[-1], batch_shape=batch, lengthscale_constraint=positive())
-    kernel = kernels.ScaleKernel(base, batch_shape=batch, outputscale_constraint=positive()).to(x)
-    with torch.no_grad():
-        base.raw_lengthscale.copy_(typical_lengthscales(x).log())
-        kernel.raw_outputscale.copy_(variance.log())
-    return kernel
-
-
-def positive() -> gpytorch.constraints.Positive:
-    return gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)

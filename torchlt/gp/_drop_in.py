@@ -19,7 +19,7 @@ from torchlt.gp._data import read_inputs
 from torchlt.gp._inference import dense
 from torchlt.gp._kernels.covariance import can_be_tiled
 from torchlt.gp._kernels.stationary import covariance_of
-from torchlt.gp._regression import Prediction
+from torchlt.gp._prediction import Prediction
 
 
 class ExactMarginalLogLikelihood(gpytorch.mlls.ExactMarginalLogLikelihood):

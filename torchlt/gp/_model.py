@@ -1,55 +1,96 @@
-"""What regression and classification share: data, hyperparameters, fitting, and a posterior that is never stale."""
+"""What all the models share: data, hyperparameters, fitting, and a posterior that is never stale."""
 
+import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import gpytorch
 import torch
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor, nn
 
+from torchlt._core.autograd import in_transform, is_transformed, outside_transforms
 from torchlt._core.inputs import TensorLike, as_integer
 from torchlt._core.memory import require_memory
 from torchlt._evaluation.predictors import fitting
-from torchlt.gp._data import Data, read_inputs, typical_lengthscales
+from torchlt.gp import _chunks, _freshness, _sharing
+from torchlt.gp._columns import Columns
+from torchlt.gp._data import Data, read_inputs
 from torchlt.gp._fitting import search
-from torchlt.gp._fitting.coordinates import Coordinates
+from torchlt.gp._fitting.guide import Guide
 from torchlt.gp._fitting.report import FitReport
+from torchlt.gp._inference.base import Inference, Moments, Posterior, Problem
+from torchlt.gp._inference.conditioned import Prior, prior_of
 from torchlt.gp._inference.dense import posterior_root
-from torchlt.gp._kernels.covariance import Covariance, select
+from torchlt.gp._kernels.covariance import select
 from torchlt.gp._kernels.stationary import covariance_of
+from torchlt.gp._summary import describe
 
-State = TypeVar("State")
-Values = dict[Tensor, Tensor]
-"""A tensor for each of some parameters."""
+_FORMAT = 2
+_PROBED_ROWS = 4
 
 
-class Model(nn.Module, ABC, Generic[State]):
+class Solved(NamedTuple):
+    """A posterior, with frozen copies of the parts that it was computed from. Predictions use nothing else."""
+
+    posterior: Posterior
+    parts: nn.ModuleDict
+    settings: list[Any]
+
+
+class Model(nn.Module, ABC):
+    """A subclass says what its data means, by `_problem`, and which method of inference it uses."""
+
     x: Tensor
     y: Tensor
     kernel: gpytorch.kernels.Kernel
     mean: gpytorch.means.Mean
     batch_shape: torch.Size
+    columns: Columns | None = None
+    """How tables are read, if the model was built from one."""
     report: FitReport | None = None
     """How the last `fit` went."""
+    _restrained = False
+    """Whether the kernel is the default, which is fitted under priors."""
     _smallest_subset = 400
-    _renews_curvature = False
-    """Whether `_information` is near enough to the Hessian to be worth taking again as a fit moves."""
-    _cached: tuple[list[Any], State] | None = None
+    _cached: Solved | None = None
 
     @abstractmethod
-    def _log_evidence(self, data: Data, strict: bool = True) -> Tensor: ...
+    def _problem(self, data: Data, parts: Any = None) -> Problem:
+        """The prior and targets, from the model's own kernel, mean and likelihood or from copies of them."""
 
     @abstractmethod
-    def _solve(self) -> State:
-        """All that predictions need from the training data."""
+    def _method(self, problem: Problem) -> Inference: ...
+
+    @abstractmethod
+    def _guide(self, data: Data) -> Guide: ...
+
+    @abstractmethod
+    def _mean_at(self, mean: gpytorch.means.Mean, x: Tensor) -> Tensor:
+        """(..., n, outputs)."""
+
+    @property
+    @abstractmethod
+    def _outputs(self) -> int:
+        """How many latent functions there are."""
+
+    def _output_scale(self) -> Tensor:
+        """The unit of each output of `_problem`, (..., 1, outputs or 1)."""
+        return torch.ones(1, 1, dtype=torch.float64, device=self.x.device)
+
+    def _read_training_inputs(self, x: TensorLike, kernel: Any) -> Tensor:
+        self.columns = Columns.of(x, kernel)
+        return read_inputs(x if self.columns is None else self.columns.read(x))
 
     def _adopt(self, x: Tensor, y: Tensor, kernel: Any, mean: Any) -> None:
         """Take the data (..., n, ·), a kernel and a mean, and refuse what cannot work."""
         if not isinstance(kernel, gpytorch.kernels.Kernel) or not isinstance(mean, gpytorch.means.Mean):
             raise TypeError(f"kernel and mean must be a gpytorch Kernel and Mean, got {kernel!r} and {mean!r}")
-        self.kernel, self.mean = kernel.to(x.device, torch.float64), mean.to(x.device, torch.float64)
+        self.kernel, self.mean = kernel, mean
+        _sharing.claim(self, [parameter for parameter in self.parameters() if parameter.device != x.device])
+        for part in self.children():
+            part.to(x.device, torch.float64)
         if kernel.num_outputs_per_input(x, x) != 1:
             raise ValueError(
                 f"{type(kernel).__name__} has several rows for each point; give each output its own row with a task "
@@ -57,28 +98,25 @@ class Model(nn.Module, ABC, Generic[State]):
             )
         if any(getattr(part, "grid_is_dynamic", False) for part in kernel.modules()):
             raise ValueError("a GridInterpolationKernel needs grid_bounds, or it would change with the test points")
-        with torch.no_grad():  # some kernels make their buffers at the first call, and a state_dict needs them
-            self._covariance(x[..., :1, :].double()).tile(slice(1), slice(1))
         for name, values in (("x", x), ("y", y)):
             # A tensor that needs gradients is held as it is, so that an optimiser's steps on it are seen.
-            self.register_buffer(
-                name, values if values.requires_grad else values.to(x.device, torch.float64, copy=True)
-            )
+            held = values if values.requires_grad else values.to(x.device, torch.float64, copy=True)
+            self.register_buffer(name, held)
+        if x.numel():  # some kernels make their buffers at the first call, and a state_dict needs them
+            self._probe(self.x)
 
-    def _check_size(self, x: Tensor, matrices: float) -> None:
-        if x.numel() == 0:
-            raise ValueError(f"x must hold at least one point, got shape {tuple(x.shape)}")
-        n = x.shape[-2]
-        require_memory(int(8 * matrices * self.batch_shape.numel() * n * n), x.device, f"an exact GP on {n:,} points")
+    @torch.no_grad()
+    def _require_room(self) -> None:
+        if self.x.numel():
+            problem = self._problem(self._data())
+            self._method(problem).require_room(problem)
 
     def _data(self) -> Data:
         return Data(self.x.double(), self.y.to(self.x.device, torch.float64))
 
-    def _covariance(self, x: Tensor) -> Covariance:
-        return covariance_of(self.kernel, select(self.kernel, x))
-
     def _read_new(self, x: TensorLike) -> Tensor:
-        new = read_inputs(x, self.x.shape[-1]).to(self.x.device, torch.float64)
+        encoded = x if self.columns is None else self.columns.read(x)
+        new = read_inputs(encoded, self.x.shape[-1]).to(self.x.device, torch.float64)
         try:
             return new.expand(*torch.broadcast_shapes(self.batch_shape, new.shape[:-2]), -1, -1)
         except RuntimeError as error:
@@ -86,150 +124,226 @@ class Model(nn.Module, ABC, Generic[State]):
                 f"x of shape {tuple(new.shape)} does not suit a batch of {tuple(self.batch_shape)}"
             ) from error
 
-    def fit(self, *, max_evaluations: int = 400, progress: bool = True) -> Self:
-        """Maximise the log evidence plus the log priors over the parameters that require gradients. See ``.report``."""
-        most, before = as_integer(max_evaluations, "max_evaluations"), [p.detach().clone() for p in self.parameters()]
+    def fit(self, *, max_evaluations: int = 400, restarts: int = 0, seed: int = 0, progress: bool = True) -> Self:
+        """Maximise the log evidence plus the log priors, over the parameters that require gradients.
+
+        Args:
+            max_evaluations: The most evaluations of the evidence and its gradient, for each start.
+            restarts: How many random starts to try, beside those that follow from the data.
+            seed: For the random starts. The global generators are left alone.
+            progress: Whether a long fit shows a progress bar.
+
+        Returns:
+            The model, whose ``report`` says how the fit went.
+        """
+        effort = search.Effort(
+            as_integer(max_evaluations, "max_evaluations"),
+            as_integer(restarts, "restarts", 0),
+            as_integer(seed, "seed", 0),
+            progress,
+        )
+        if not self.x.numel():
+            raise ValueError("a fit needs at least one point, and this model has no data; call add_observations")
+        free = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        _sharing.claim(self, free)
+        before = [parameter.detach().clone() for parameter in free]
         self._cached = None
         try:
             with fitting(self.x.device):
-                outcome = search.fit(self, most, progress)
-            with torch.no_grad():
-                self.report = FitReport(*outcome, self._fitted_evidence())
+                outcome = search.fit(self, effort)
+                evidence = self._state().posterior.log_evidence + self._change_of_units(self.x.shape[-2])
+            self.report = FitReport(*outcome, evidence)
         except BaseException:  # Ctrl-C too: the parameters may be at some wild trial point
             with torch.no_grad():
-                for parameter, value in zip(self.parameters(), before, strict=True):
+                for parameter, value in zip(free, before, strict=True):
                     parameter.copy_(value)
             raise
         return self
 
-    @abstractmethod
-    def _fitted_evidence(self) -> Tensor:
-        """The log evidence, from `_state`."""
+    def _log_evidence(self, data: Data) -> Tensor:
+        if not data.n:
+            return data.y.new_zeros(self.batch_shape)
+        problem = self._problem(data)
+        return self._method(problem).log_evidence(problem) + self._change_of_units(data.n)
 
-    @abstractmethod
-    def _data_scale(self) -> tuple[Tensor, Values]:
-        """The latent variance that the data suggests, and starting values for parameters outside the kernel."""
+    def _change_of_units(self, n: int) -> Tensor:
+        return -n * self._output_scale().log().sum((-2, -1))
 
-    def _units(self) -> Values:
-        return {}
+    def _at_points(self, new: Tensor, summarise: Callable[[Moments], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """Results (..., m, k) from the posterior at each point, whose ``shift`` is here the whole mean."""
+        solved = self._state()
 
-    def _floors(self) -> Values:
-        return {}
+        def at(points: Tensor) -> tuple[Tensor, ...]:
+            moments = solved.posterior.marginals(select(solved.parts.kernel, points))
+            return summarise(self._in_data_units(solved, points, moments))
 
-    def _ceilings(self) -> Values:
-        return {}
+        return self._in_chunks(at, new, solved)
 
-    def _own_log_prior(self) -> Tensor | float:
-        """For each GP in the batch, beyond the priors of the kernel and mean."""
-        return 0.0
+    def _means(self, new: Tensor) -> Tensor:
+        solved = self._state()
 
-    def _information(self, data: Data, point: Tensor, coordinates: Coordinates) -> Tensor | None:
-        """Roughly minus the Hessian of the log evidence, for the problems that were last evaluated at this point."""
-        return None
+        def at(points: Tensor) -> tuple[Tensor]:
+            shift = solved.posterior.shift(select(solved.parts.kernel, points))
+            return (self._mean_at(solved.parts.mean, points) + shift * self._output_scale(),)
 
-    def _changes(
-        self, data: Data, point: Tensor, coordinates: Coordinates, weights: Tensor, rest: Callable[[], Tensor]
-    ) -> list[tuple[Tensor, Tensor]]:
-        """For each coordinate, the slopes of K·weights and of ``rest()`` at the present point, by differences."""
-        step, changes = 1e-4, []
-        change, others = self._covariance(data.x).change_times(weights), rest()
-        axes = torch.eye(point.shape[1], dtype=point.dtype, device=point.device)
-        for axis, moves_kernel in zip(axes, coordinates.belong_to(self.kernel), strict=True):
-            coordinates.write(point + step * axis)
-            of_kernel = change(self._covariance(data.x)) if moves_kernel else torch.zeros_like(weights)
-            changes.append((of_kernel / step, (rest() - others) / step))
-        return changes
+        return self._in_chunks(at, new, solved)[0]
 
-    def _lengthscales(self) -> Values:
-        return {
-            part.raw_lengthscale: part.lengthscale
-            for part in self.kernel.modules()
-            if getattr(part, "has_lengthscale", 0)
-        }
+    def _in_chunks(self, at: _chunks.OfPoints, new: Tensor, solved: Solved) -> tuple[Tensor, ...]:
+        """Batch dimensions that only the points have become more points."""
+        extra = new.ndim - 2 - len(self.batch_shape)
+        point_bytes = solved.posterior.point_bytes * new.shape[extra:-2].numel()
+        if not extra:
+            return _chunks.in_chunks(at, new, point_bytes, -2)
+        stacked = new.flatten(0, extra - 1).movedim(0, -3)
+        results = _chunks.in_chunks(at, stacked.flatten(-3, -2), point_bytes, -2)
+        by_set = (result.unflatten(-2, stacked.shape[-3:-1]).movedim(-3, 0) for result in results)
+        return tuple(result.unflatten(0, new.shape[:extra]) for result in by_set)
 
-    def _starts(self) -> list[Values]:
-        """The present values; the data's own scale; and lengthscales near the spacing of the points."""
-        (variance, others), kernels = self._data_scale(), gpytorch.kernels
-        terms = self.kernel.kernels if isinstance(self.kernel, kernels.AdditiveKernel) else [self.kernel]
-        for term in terms:
-            if isinstance(term, kernels.ScaleKernel):
-                others[term.raw_outputscale] = _mean_to(variance / len(terms), term.raw_outputscale)
-        base = self.kernel.base_kernel if isinstance(self.kernel, kernels.ScaleKernel) else self.kernel
-        if type(base) not in (kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel):
-            return [{}, others]
-        x = select(self.kernel, self._data().detached().x)
-        lengths = _mean_to(typical_lengthscales(x, shared=base.raw_lengthscale.shape[-1] == 1), base.raw_lengthscale)
-        shrink = 3 * min(x.shape[-2], 500) ** (-1 / x.shape[-1])
-        return [
-            {},
-            *(others | {base.raw_lengthscale: lengths * factor} for factor in [1.0, shrink][: 1 + (shrink < 0.5)]),
-        ]
+    def _in_data_units(self, solved: Solved, points: Tensor, moments: Moments) -> Moments:
+        scale = self._output_scale()
+        mean = self._mean_at(solved.parts.mean, points) + moments.shift * scale
+        return Moments(mean, (moments.variance * scale.square()).expand_as(mean), moments.coupling)
 
-    def _state(self) -> State:
-        """`_solve`, cached for as long as every tensor and plain setting in the model keeps its value."""
-        if self._cached is None or not _are_same(self._cached[0], self._settings()):
+    @torch.no_grad()
+    def _left_out(self) -> Moments:
+        solved = self._state()
+        return self._in_data_units(solved, self._data().x, solved.posterior.left_out())
+
+    def _joint(self, new: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., m, outputs), and the covariance as `Posterior.joint` lays it out."""
+        solved, scale = self._state(), self._output_scale()
+        m, outputs = new.shape[-2], self._outputs
+        matrices = new.shape[:-2].numel() * (outputs**2 if solved.posterior.couples_outputs else outputs)
+        require_memory(40 * matrices * m**2, new.device, f"a joint posterior of {m:,} points")
+        with torch.set_grad_enabled(_chunks.follows_gradients(new)):
+            shift, covariance = solved.posterior.joint(select(solved.parts.kernel, new))
+            mean = self._mean_at(solved.parts.mean, new) + shift * scale
+            return mean, covariance * scale.mT.square()[..., None]
+
+    def _moments(self, x: Tensor, full: bool) -> tuple[Tensor, Tensor]:
+        """The latent mean with its covariance or variances, at points that need no checks."""
+        new = x.expand(*torch.broadcast_shapes(self.batch_shape, x.shape[:-2]), -1, -1)
+        if full:
+            return self._joint(new)
+        mean, variance = self._at_points(new, lambda moments: moments[:2])
+        return mean, variance
+
+    def _distribution(self, new: Tensor) -> tuple[Tensor, Tensor]:
+        """`_joint`, with Cholesky factors in place of the covariances."""
+        mean, covariance = self._joint(new)
+        with torch.no_grad():
+            kernel = self._state().parts.kernel
+            prior = prior_of(kernel, select(kernel, new), full=False)[..., None, :] * self._output_scale().mT.square()
+        prior = prior.repeat_interleave(covariance.shape[-1] // max(1, new.shape[-2]), -1)
+        return mean, posterior_root(covariance, prior)
+
+    def _state(self) -> Solved:
+        """The posterior, cached for as long as every tensor and plain setting in the model keeps its value."""
+        if in_transform():
+            if any(map(is_transformed, (*self.parameters(), *self.buffers()))):
+                raise RuntimeError(
+                    "predictions are differentiable in their inputs only, not in the model's own tensors"
+                )
+            with outside_transforms():
+                return self._state()
+        if self._cached is None or not _freshness.are_same(self._cached.settings, self._settings()):
             self._cached = None
-            with torch.inference_mode(False), torch.no_grad():
-                self._remember(self._solve())
-        return self._cached[1]  # type: ignore[index]
+            self._solve(lambda problem: None)
+        assert self._cached is not None
+        return self._cached
 
-    def _remember(self, state: State) -> None:
-        self._cached = [item.detach().clone() if isinstance(item, Tensor) else item for item in self._settings()], state
+    def _solve(self, shortcut: Callable[[Problem], Posterior | None]) -> None:
+        """Cache the posterior: the one that ``shortcut`` gives, if it does."""
+        with fitting(self.x.device), torch.no_grad():
+            parts = _sharing.snapshot(nn.ModuleDict(dict(self.named_children())), frozen=True)
+            problem = self._problem(self._data().copied(), parts)
+            if problem.n:
+                posterior = shortcut(problem) or self._method(problem).posterior(problem)
+            else:
+                posterior = Prior(problem)
+            self._cached = Solved(posterior, parts, _freshness.copied(self._settings()))
+        _sharing.register(self, in_use=True)
 
     def _settings(self) -> list[Any]:
-        settings: list[Any] = []
-        for module in self.modules():
-            held = vars(module) | module._parameters | module._buffers
-            settings += [
-                id(module),
-                *(value for value in held.values() if isinstance(value, Tensor | float | int | str)),
-            ]
+        settings = _freshness.settings_of(self)
+        # A user's class can read what no module holds, such as a network in a closure.
+        if self.x.numel() and not all(map(_is_gpytorchs, (*self.kernel.modules(), *self.mean.modules()))):
+            settings += self._probe(self.x)
         return settings
+
+    @torch.no_grad()
+    def _probe(self, x: Tensor) -> list[Tensor]:
+        """The kernel and mean on a few rows."""
+        rows = x[..., :: max(1, x.shape[-2] // _PROBED_ROWS), :].double()
+        active = select(self.kernel, rows)
+        return [covariance_of(self.kernel, active).tile(slice(None), slice(None)), self._mean_at(self.mean, rows)]
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            _sharing.register(self)
+            self._restrained = self._restrained and name != "kernel"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def moved(tensor: Tensor) -> Tensor:  # a parent's .float() or .half() must not round the data
             result = fn(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
+        if moved(self.x.new_empty(0)).device != self.x.device:
+            _sharing.claim(self, list(self.parameters()))
         return super()._apply(moved, recurse)  # type: ignore[no-any-return]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_cached": None}  # type: ignore[no-any-return]
+        return super().__getstate__() | {"_cached": None, "_format": _FORMAT}  # type: ignore[no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_version_1 = state.pop("_format", 1) == 1
+        super().__setstate__(state)
+        if is_version_1:
+            self._upgrade_pickle()
+        _sharing.register(self, in_use=True)
+
+    def _upgrade_pickle(self) -> None:
+        """Bring the attributes of a pickle of version 1 up to date."""
+
+    def _description(self) -> dict[str, Any]:
+        """What a state_dict needs beside tensors, in built-in types."""
+        return {"format": _FORMAT, "columns": self.columns and self.columns.to_state()}
+
+    def _take_description(self, description: dict[str, Any]) -> None:
+        stored = description.get("columns")
+        self.columns = stored and Columns.from_state(stored)
+
+    def get_extra_state(self) -> Tensor:
+        """The description as bytes, since much code expects every value of a state_dict to be a tensor."""
+        return torch.frombuffer(bytearray(repr(self._description()).encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor | dict[str, Any]) -> None:
+        description = state if isinstance(state, dict) else ast.literal_eval(bytes(state.byte().tolist()).decode())
+        if description.get("format", 1) > _FORMAT:
+            raise ValueError("this state_dict was written by a later version of torchlt; upgrade to load it")
+        self._take_description(description)
+        self._cached = None
+        self.report = None
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        _sharing.claim(self, list(self.parameters()))
+        _sharing.register(self, in_use=True)
         # A stored model may have gained observations, and the present data may be the caller's own tensors.
         for name, buffer in self._buffers.items():
             stored = state.get(prefix + name)
-            if buffer is not None and stored is not None and stored.ndim == buffer.ndim:
+            if buffer is not None and stored is not None and (stored.ndim == buffer.ndim or name == "known_noise"):
                 self._buffers[name] = stored.detach().to(buffer.device, copy=True)
         super()._load_from_state_dict(state, prefix, *args)
 
 
-def _mean_to(values: Tensor, parameter: Tensor) -> Tensor:
-    """The geometric mean of values over the dimensions that a parameter shares."""
-    logarithms = values.log().expand(torch.broadcast_shapes(values.shape, parameter.shape))
-    return (logarithms.sum_to_size(parameter.shape) * (parameter.numel() / logarithms.numel())).exp()
-
-
-def _are_same(first: list[Any], second: list[Any]) -> bool:
-    differences: list[Tensor] = []  # of tensors on a card, to be read in one wait
-
-    def may_be_same(a: Any, b: Any) -> bool:
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-            return type(a) is type(b) and bool(a == b)
-        if a.device != b.device or a.dtype != b.dtype:
-            return False
-        if a.is_cpu or a.shape != b.shape:
-            return a.equal(b)
-        differences.append(a.ne(b).flatten())
-        return True
-
-    if len(first) != len(second) or not all(map(may_be_same, first, second)):
-        return False
-    return not (differences and torch.cat(differences).any())
-
-
-def normal(mean: Tensor, covariance: Tensor, prior_variance: Tensor) -> gpytorch.distributions.MultivariateNormal:
+def normal(mean: Tensor, root: Tensor) -> gpytorch.distributions.MultivariateNormal:
     """A gpytorch distribution that holds its Cholesky factor, so that it samples exactly at any size."""
-    lower = TriangularLinearOperator(posterior_root(covariance, prior_variance))
-    return gpytorch.distributions.MultivariateNormal(mean, CholLinearOperator(lower))
+    return gpytorch.distributions.MultivariateNormal(mean, CholLinearOperator(TriangularLinearOperator(root)))
+
+
+def _is_gpytorchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("gpytorch.", "torch.nn."))

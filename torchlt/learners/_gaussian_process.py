@@ -113,7 +113,7 @@ class _Posteriors(Predictors):
 
 
 def _outputs(model: Any, x: Tensor) -> Tensor:
-    if not hasattr(model, "likelihood"):
+    if not hasattr(model, "classes"):
         return cast(Tensor, model.predict_mean(x))
     logs: Tensor = model.predict(x, draws=256).probabilities.log()
     return logs if model.likelihood.takes_vectors else logs[..., 1] - logs[..., 0]

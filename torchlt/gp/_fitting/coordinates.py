@@ -1,6 +1,6 @@
 """A model's free hyperparameters as coordinates that suit an optimiser: logarithms, where a value has one bound."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -19,17 +19,11 @@ class Coordinates:
     def __init__(self, model: nn.Module, batch_shape: torch.Size, units: Mapping[Tensor, Tensor]) -> None:
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.units = units
-        self.lows: dict[Tensor, Tensor] = {}
-        self.highs: dict[Tensor, Tensor] = {}
         self.constraints: dict[Tensor, Any] = {}
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if (constraint := module._modules.get(f"{name}_constraint")) is not None:
                     self.constraints[parameter] = constraint
-                prior = module._modules.get(f"{name.removeprefix('raw_')}_prior")
-                if isinstance(prior, torch.distributions.Uniform):
-                    margin = 1e-9 * (prior.high - prior.low)
-                    self.lows[parameter], self.highs[parameter] = prior.low + margin, prior.high - margin
         self.bounded = {parameter: _bounded(constraint) for parameter, constraint in self.constraints.items()}
         # A parameter of shape (3,) is one for each of three problems only if its module says so.
         batched = all(
@@ -53,17 +47,16 @@ class Coordinates:
             )
         return self._joined(parts)
 
+    @torch.no_grad()
+    def place(self, point: Tensor) -> None:
+        """Set the parameters."""
+        torch._foreach_copy_(list[Tensor](self.parameters), self._raw_values(point))
+
     def write(self, point: Tensor) -> Tensor:
         """Set the parameters, and give the derivative of each in its coordinate."""
         with torch.enable_grad():
             point = point.detach().requires_grad_()
-            raws = []
-            for parameter, part in zip(self.parameters, point.split(self.widths, 1), strict=True):
-                part = part.reshape(parameter.shape)
-                if (constraint := self.constraints.get(parameter)) is None:
-                    raws.append(part * self.units.get(parameter, 1.0))
-                else:
-                    raws.append(constraint.inverse_transform(self.bounded[parameter](part)))
+            raws = self._raw_values(point)
             (rates,) = torch.autograd.grad(raws, point, list(map(torch.ones_like, raws)))
         with torch.no_grad():
             torch._foreach_copy_(list[Tensor](self.parameters), raws)
@@ -76,12 +69,11 @@ class Coordinates:
     def bounds(
         self, starts: Tensor, floors: Mapping[Tensor, Tensor], ceilings: Mapping[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """A wide box about points (starts, problems, coordinates), cut by floors, ceilings and uniform priors."""
+        """A wide box about points (starts, problems, coordinates), cut by floors and ceilings."""
         reach = self.mark(self.constraints, _REACH, torch.inf)
-        lows, highs = {**floors, **self.lows}, {**ceilings, **self.highs}
         return (
-            torch.where(self.mark(lows, 1, 0) > 0, self.read(lows), starts.amin(0) - reach),
-            torch.where(self.mark(highs, 1, 0) > 0, self.read(highs), starts.amax(0) + reach),
+            torch.where(self.mark(floors, 1, 0) > 0, self.read(floors), starts.amin(0) - reach),
+            torch.where(self.mark(ceilings, 1, 0) > 0, self.read(ceilings), starts.amax(0) + reach),
         )
 
     def belong_to(self, module: nn.Module) -> list[bool]:
@@ -90,8 +82,22 @@ class Coordinates:
         pairs = zip(self.parameters, self.widths, strict=True)
         return [parameter in own for parameter, width in pairs for _ in range(width)]
 
-    def mark(self, chosen: Mapping[Any, Any], inside: float, outside: float) -> Tensor:
+    def mark(self, chosen: Container[Tensor], inside: float, outside: float) -> Tensor:
         return self._joined([torch.full_like(p, inside if p in chosen else outside) for p in self.parameters])
+
+    def spread_out(self, numbers: Mapping[Tensor, float]) -> Tensor:
+        """A point with a number for all the coordinates of each parameter, or else 0."""
+        return self._joined([torch.full_like(p, numbers.get(p, 0.0)) for p in self.parameters])
+
+    def _raw_values(self, point: Tensor) -> list[Tensor]:
+        raws = []
+        for parameter, part in zip(self.parameters, point.split(self.widths, 1), strict=True):
+            part = part.reshape(parameter.shape)
+            if (constraint := self.constraints.get(parameter)) is None:
+                raws.append(part * self.units.get(parameter, 1.0))
+            else:
+                raws.append(constraint.inverse_transform(self.bounded[parameter](part)))
+        return raws
 
     def _joined(self, parts: Any) -> Tensor:
         return torch.cat([part.reshape(self.problems, -1) for part in parts], 1)

@@ -1,124 +1,108 @@
 """Maximising a model's evidence: several starts on a small subset, then the best of them on larger ones."""
 
-import copy
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlt._core.progress import progress_bar
-from torchlt._geometry.bits import lexicographic_order
+from torchlt._core.random import derive_seed
 from torchlt._optimise.lbfgs import Optimum, maximise
 from torchlt.gp._data import Data
-from torchlt.gp._fitting.coordinates import Coordinates
-from torchlt.gp._kernels.stationary import stationary_base
+from torchlt.gp._fitting import starts
+from torchlt.gp._fitting.objective import Objective
+from torchlt.gp._fitting.subsets import growing_subsets, spread_rows
+from torchlt.gp._kernels.stationary import has_closed_form
 
 if TYPE_CHECKING:
     from torchlt.gp._model import Model
 
-_MOST_FOR_CURVATURE = 80  # coordinates; each costs a pass over the kernel
-_PULLED_BACK = 3.5
+_PULLED_BACK = 3.5  # how far above its starts a log lengthscale may stay when a larger subset takes over
+_ROW_TOLERANCE, _LEAST_TOLERANCE, _SUBSET_TOLERANCE = 5e-6, 1e-5, 0.02  # in nats
+_SCREENED_ROWS = 200
+_SCATTER = 1.5  # the standard deviation of a random start about the data's scale, mostly in logarithms
 
 
-def fit(model: "Model[Any]", most: int, progress: bool) -> tuple[Tensor, int, int]:
+class Effort(NamedTuple):
+    max_evaluations: int
+    restarts: int
+    seed: int
+    progress: bool
+
+
+def fit(model: "Model", effort: Effort) -> tuple[Tensor, int, int]:
     """Set the best hyperparameters found. Gives convergence, and the evaluations on all the data and on subsets."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return torch.ones(model.batch_shape, dtype=torch.bool, device=model.x.device), 0, 0
     data = model._data().detached()
-    _place_priors(model)
-    coordinates = Coordinates(model, model.batch_shape, model._units())
-    if not coordinates.parameters:
-        return torch.ones(model.batch_shape, dtype=torch.bool, device=data.x.device), 0, 0
-    starts = torch.stack([coordinates.read(values) for values in model._starts()])
-    bounds = coordinates.bounds(starts, model._floors(), model._ceilings())
-    ceiling = starts.amax(0) + coordinates.mark(model._lengthscales(), _PULLED_BACK, torch.inf)
-    starts = _distinct(starts)
-
-    stages = _stages(data, model._smallest_subset)
-    counts: list[int] = []
-    with progress_bar(None, "evaluation", progress) as bar:
-        for part in stages:
+    with progress_bar(None, "evaluation", effort.progress) as bar:
+        objective = Objective(model, model._guide(data), bar)
+        points, bounds = _starts_and_bounds(objective, data, effort)
+        ceiling = points.amax(0) + objective.coordinates.mark(_lengthscales(model), _PULLED_BACK, torch.inf)
+        counts: list[int] = []
+        for part in growing_subsets(data, model._smallest_subset):
             if counts:  # a lengthscale that a subset sent far out would have no gradient to come back on
-                starts = starts.minimum(ceiling)
-            tolerance = max(1e-5, 5e-6 * data.n) if part is data else 0.02
-            optima = [_climb(model, coordinates, part, start, bounds, tolerance, most, bar) for start in starts]
-            # A later start must be clearly better, so that rounding does not decide between equals.
-            values = torch.stack([optimum.value - 2 * tolerance * number for number, optimum in enumerate(optima)])
-            best, each = (
-                values.nan_to_num(-torch.inf).argmax(0),
-                torch.arange(coordinates.problems, device=values.device),
-            )
-            starts = torch.stack([optimum.point for optimum in optima])[best, each][None]
-            counts.append(sum(optimum.evaluations for optimum in optima))
-    coordinates.write(starts[0])
-    converged = torch.stack([optimum.converged for optimum in optima])[best, each]
-    return converged.expand(model.batch_shape.numel()).reshape(model.batch_shape), counts[-1], sum(counts[:-1])
+                points = points.minimum(ceiling)
+            tolerance = max(_LEAST_TOLERANCE, _ROW_TOLERANCE * data.n) if part is data else _SUBSET_TOLERANCE
+            optima = [_climb(objective, part, point, bounds, tolerance, effort) for point in points]
+            best = _best_of(optima, tolerance)
+            points = best.point[None]
+            counts.append(best.evaluations)
+    objective.coordinates.place(best.point)
+    converged = best.converged.expand(model.batch_shape.numel()).reshape(model.batch_shape)
+    return converged, counts[-1], sum(counts[:-1])
 
 
-def _distinct(starts: Tensor) -> Tensor:
-    """One of each, in order. Starts that repeat for some problems only do no harm."""
-    alike = torch.isclose(starts[:, None], starts, 0, 1e-9).flatten(2).all(2)
-    return starts[~alike.tril(-1).any(1)]
+def _starts_and_bounds(objective: Objective, data: Data, effort: Effort) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Points (starts, problems, coordinates) at which no prior is zero, and the box to stay in."""
+    kernel, guide, coordinates = objective.model.kernel, objective.guide, objective.coordinates
+    few = spread_rows(Data(data.x, guide.signal), _SCREENED_ROWS)
+    chosen = starts.first_starts(kernel, data.x, guide) + starts.fast_input_starts(kernel, few.x, guide, few.y)
+    points = torch.stack([coordinates.read(values) for values in chosen])
+    if effort.restarts:
+        generator = torch.Generator().manual_seed(derive_seed(effort.seed, "restarts"))
+        scatter = torch.randn(effort.restarts, 1, points.shape[-1], generator=generator, device="cpu")
+        points = torch.cat([points, points[1] + _SCATTER * scatter.to(points)])
+    points = _distinct(points)
+
+    allowed = [point for point in map(objective.priors.into_support, points) if point is not None]
+    if not allowed:
+        raise objective.priors.refuse(points[0])
+    points = torch.stack(allowed)
+    return points, objective.priors.narrowed(coordinates.bounds(points, guide.floors, guide.ceilings), points[0])
 
 
 def _climb(
-    model: "Model[Any]",
-    coordinates: Coordinates,
-    data: Data,
-    start: Tensor,
-    bounds: tuple[Tensor, Tensor],
-    tolerance: float,
-    most: int,
-    bar: Any,
+    objective: Objective, data: Data, start: Tensor, bounds: tuple[Tensor, Tensor], tolerance: float, effort: Effort
 ) -> Optimum:
-    def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
-        rates = coordinates.write(point)
-        values = (
-            (model._log_evidence(data, strict=False) + model._own_log_prior()).reshape(coordinates.problems, -1).sum(1)
-        )
-        for root in (model.kernel, model.mean):
-            for _, module, prior, closure, _ in root.named_priors():
-                values = values + _log_prior(prior, closure(module), coordinates.problems)
-        bar.update()
-        return values.detach(), coordinates.gradient(values.sum()) * rates
-
-    def curvature(point: Tensor) -> Tensor | None:
-        if point.shape[1] > _MOST_FOR_CURVATURE:
-            return None
-        matrix = model._information(data, point, coordinates)
-        if matrix is None:
-            return None
-        matrix = matrix.reshape(coordinates.problems, -1, *matrix.shape[-2:]).sum(1).nan_to_num(0.0, 0.0, 0.0)
-        # Damping makes the step in a flat direction about as long as its slope.
-        return matrix + torch.diag_embed(0.1 + 1e-9 * matrix.diagonal(dim1=1, dim2=2))
-
+    with torch.no_grad():
+        problem = objective.model._problem(data)
+    method = objective.model._method(problem)
     # For other kernels each coordinate costs a pass over the kernel, which is more than fresh curvature saves.
-    renews = model._renews_curvature and stationary_base(model.kernel) is not None
-    return maximise(evaluate, curvature, start, bounds, tolerance, most, renews)
+    renews = method.renews_curvature and has_closed_form(problem.kernel, problem.x)
+    evaluate = partial(objective.evaluate, method, data)
+    curvature = partial(objective.curvature, method, data)
+    return maximise(evaluate, curvature, start, bounds, tolerance, effort.max_evaluations, renews)
 
 
-def _place_priors(model: Any) -> None:
-    """A uniform prior's bounds are no buffers, so they do not move with the model."""
-    for prior in (module for module in model.modules() if isinstance(module, torch.distributions.Uniform)):
-        prior.low, prior.high = prior.low.to(model.x.device), prior.high.to(model.x.device)
+def _best_of(optima: list[Optimum], tolerance: float) -> Optimum:
+    """For each problem. A later start must be clearly better, so that rounding does not decide between equals."""
+    values = torch.stack([optimum.value - 2 * tolerance * number for number, optimum in enumerate(optima)])
+    best = values.nan_to_num(-torch.inf).argmax(0), torch.arange(values.shape[1], device=values.device)
+    return Optimum(
+        torch.stack([optimum.point for optimum in optima])[best],
+        values[best],
+        torch.stack([optimum.converged for optimum in optima])[best],
+        sum(optimum.evaluations for optimum in optima),
+    )
 
 
-def _log_prior(prior: Any, value: Tensor, problems: int) -> Tensor:
-    """A value outside the prior's support is a point to avoid, not an error."""
-    twin = copy.copy(prior)
-    twin._validate_args = False
-    terms: Tensor = twin.log_prob(value)
-    return terms.reshape(problems, -1).sum(1) if terms.numel() % problems == 0 else terms.sum() / problems
+def _distinct(points: Tensor) -> Tensor:
+    """One of each, in order. Starts that repeat for some problems only do no harm."""
+    alike = torch.isclose(points[:, None], points, 0, 1e-9).flatten(2).all(2)
+    return points[~alike.tril(-1).any(1)]
 
 
-def _stages(data: Data, smallest: int) -> list[Data]:
-    """Every fourth row by target, every sixteenth and so on, smallest first. Units and row order change nothing."""
-    if data.n < 2.5 * smallest:
-        return [data]
-    x = data.x - data.x.mean(-2, keepdim=True)
-    weights = torch.arange(2, x.shape[-1] + 2, dtype=x.dtype, device=x.device).sqrt()
-    mixed = (x / x.abs().amax(-2, keepdim=True).clamp(min=1e-300)) @ weights
-    order = lexicographic_order(torch.stack(torch.broadcast_tensors(data.y[..., 0], mixed)))
-    sizes = [data.n]
-    while sizes[0] >= 2.5 * smallest:
-        sizes.insert(0, max(smallest, sizes[0] // 4))
-    picks = (((torch.arange(size, device=x.device) + 0.5) * (data.n / size)).long() for size in sizes[:-1])
-    return [*(data.rows(order[..., pick]) for pick in picks), data]
+def _lengthscales(model: "Model") -> set[Tensor]:
+    return {part.raw_lengthscale for part in model.kernel.modules() if getattr(part, "has_lengthscale", False)}

@@ -95,6 +95,9 @@ NUDGE = 1e-4
 class Inference(ABC):
     """One serves a whole fit, so it may keep from one evaluation what shortens the next."""
 
+    renews_curvature = True
+    """Whether `information` is near enough to the Hessian to be worth taking again as a fit moves."""
+
     @abstractmethod
     def require_room(self, problem: Problem) -> None:
         """Raise ``MemoryError`` for a problem that is too large."""

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt.gp._inference.dense import Factor, Posterior, new_matrix
-from torchlt.gp._kernels.covariance import Covariance, RowBlocks
+from torchlt.gp._inference.conditioned import gram
+from torchlt.gp._inference.dense import new_matrix, whiten_shared
+from torchlt.gp._kernels.covariance import RowBlocks
 
 
 class Curvature(ABC):
@@ -23,12 +24,18 @@ class Curvature(ABC):
         """R values."""
 
     @abstractmethod
-    def uncertainty(self, covariance: Covariance, new: Tensor, full: bool) -> Tensor:
-        """The latent covariance at each new point (..., m, outputs, outputs) or, if ``full``, the joint one."""
+    def lost(self, cross: Tensor, full: bool) -> Tensor:
+        """crossᵀ R cross: for one output as `Conditioned.lost`, and for several as their covariance at each point
+        (..., m, outputs, outputs) or, if ``full``, over all points."""
 
     @abstractmethod
     def dismantle(self, third: Tensor | None) -> tuple[Tensor, RowBlocks]:
         """Half the slope of `log_determinant` in f, and R summed over outputs. Only `times` works afterwards."""
+
+
+def point_by_point(covariances: Tensor) -> Tensor:
+    """Independent outputs' covariances (..., m, m, outputs) as one matrix, with each point's outputs adjacent."""
+    return torch.diag_embed(covariances).transpose(-3, -2).flatten(-4, -3).flatten(-2)
 
 
 def _factor_scaled_(out: Tensor, prior: Tensor, root: Tensor) -> Tensor:
@@ -54,11 +61,8 @@ class Diagonal(Curvature):
             return self.root * linalg.solve_with_inverse(self.lower, self.root * values)
         return self.root * linalg.solve(self.lower, self.root * values)
 
-    def uncertainty(self, covariance: Covariance, new: Tensor, full: bool) -> Tensor:
-        spread = Posterior(covariance, self.root, Factor(self.lower, self.root), self.root[..., 0]).moments(new, full)[
-            1
-        ]
-        return spread if full else spread[..., None, None]
+    def lost(self, cross: Tensor, full: bool) -> Tensor:
+        return gram(whiten_shared(self.lower, self.root * cross), full).unsqueeze(-3 if full else -2)
 
     def dismantle(self, third: Tensor | None) -> tuple[Tensor, RowBlocks]:
         inverse, root, self.inverted = linalg.invert_factor_(self.lower), self.root, True
@@ -93,17 +97,15 @@ class Softmax(Curvature):
     def _by_class(self, right: Tensor) -> Tensor:
         return self.roots * linalg.solve(self.factors, self.roots * right)
 
-    def uncertainty(self, covariance: Covariance, new: Tensor, full: bool) -> Tensor:
-        cross, prior = covariance.cross(new), covariance.prior(new, full)
+    def lost(self, cross: Tensor, full: bool) -> Tensor:
         pulled = [
             root * linalg.solve(factor, root * cross) for factor, root in zip(self.factors, self.roots, strict=True)
         ]
         shared = torch.stack([linalg.whiten(self.lower, part) for part in pulled], -1)
-        own = torch.stack([prior - (cross.mT @ part if full else (cross * part).sum(-2)) for part in pulled], -1)
+        own = torch.stack([cross.mT @ part if full else (cross * part).sum(-2) for part in pulled], -1)
         if not full:
-            return torch.diag_embed(own) + torch.einsum("...nmc,...nmd->...mcd", shared, shared)
-        shared = shared.flatten(-2)
-        return torch.diag_embed(own).transpose(-3, -2).flatten(-4, -3).flatten(-2) + shared.mT @ shared
+            return torch.diag_embed(own) - torch.einsum("...nmc,...nmd->...mcd", shared, shared)
+        return point_by_point(own) - gram(shared.flatten(-2), full=True)
 
     def dismantle(self, third: Tensor | None) -> tuple[Tensor, RowBlocks]:
         total, diagonals = self.parts.sum(0), []

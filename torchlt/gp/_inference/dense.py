@@ -1,10 +1,11 @@
-"""The Gaussian log density of residuals under a covariance plus noise, and the posterior that it leads to."""
+"""The Gaussian log density of residuals under a covariance plus noise, by a Cholesky factor."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
+from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from torchlt import linalg
@@ -13,7 +14,7 @@ from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._kernels.covariance import Covariance
 
 
-class NotPositiveDefinite(ValueError):
+class NotPositiveDefinite(ValueError, NotPSDError):
     """No reasonable jitter made the covariance positive definite."""
 
 
@@ -23,10 +24,33 @@ class Factor(NamedTuple):
     """The share by which each matrix's diagonal was raised; NaN where even the most did not help."""
 
 
+def require_matrices(count: float, n: int, device: torch.device) -> None:
+    """Refuse ``count`` matrices of n × n doubles that cannot fit."""
+    memory.require_memory(int(8 * count * n * n), device, f"an exact GP on {n:,} points")
+
+
 def new_matrix(batch_shape: torch.Size, n: int, like: Tensor, copies: float = 1) -> Tensor:
-    size = int(copies * batch_shape.numel() * n * n * like.element_size())
-    memory.require_memory(size, like.device, f"an exact GP on {n:,} points")
+    require_matrices(copies * batch_shape.numel(), n, like.device)
     return memory.empty((*batch_shape, n, n), like.dtype, like.device)
+
+
+def whole_matrix(covariance: Covariance, batch_shape: torch.Size, copies: float) -> Tensor:
+    """Both triangles of the covariance, as one of ``copies`` matrices that will be needed."""
+    matrix = new_matrix(covariance.batch_shape, covariance.n, covariance.x, copies)
+    covariance.fill_(matrix)
+    for rows in linalg.row_blocks(covariance.n, matrix.device):
+        matrix[..., : rows.start, rows] = matrix[..., rows, : rows.start].mT
+    return matrix.expand(*batch_shape, -1, -1)
+
+
+def whiten_shared(lower: Tensor, right: Tensor) -> Tensor:
+    """L⁻¹ right. Batch dimensions that only ``right`` has become columns, since broadcasting would copy the factor."""
+    extra = right.ndim - lower.ndim
+    if extra <= 0:
+        return linalg.whiten(lower, right)
+    columns = right.flatten(0, extra - 1).movedim(0, -2)
+    white = linalg.whiten(lower, columns.flatten(-2)).unflatten(-1, columns.shape[-2:])
+    return torch.unflatten(white.movedim(-2, 0), 0, right.shape[:extra])
 
 
 def factorise(fill_: Callable[[Tensor], object], noise: Tensor, batch_shape: torch.Size, strict: bool = True) -> Factor:

@@ -1,0 +1,79 @@
+"""What a model says about some points."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlt._core.inputs import TensorLike, as_positive
+from torchlt.gp._data import read_finite
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The latent mean and variance at some points. ``noise_variance`` is ``None`` where it is not known."""
+
+    mean: Tensor
+    variance: Tensor
+    noise_variance: Tensor | None
+
+    @property
+    def observed_mean(self) -> Tensor:
+        """The mean of a new observation."""
+        return self.mean
+
+    @property
+    def observed_variance(self) -> Tensor:
+        """The variance of a new observation."""
+        if self.noise_variance is None:
+            raise ValueError("the noise differs from point to point; pass the new points' to predict as noise_variance")
+        return self.variance + self.noise_variance
+
+    def interval(self, level: float = 0.95, *, observed: bool = False) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends of a central interval at each point.
+
+        Args:
+            level: The probability that it holds.
+            observed: Whether it is for a new observation, and not for the latent function.
+        """
+        variance = self.observed_variance if observed else self.variance
+        deviation = variance.clamp(min=1e-300).sqrt()
+        reach = -torch.special.ndtri(deviation.new_tensor(tail_of(level))) * deviation
+        return self.mean - reach, self.mean + reach
+
+    def log_prob(self, y: TensorLike) -> Tensor:
+        """The log density of a new observation at each point, taken alone.
+
+        Args:
+            y: A target for each point, shaped as ``mean``. More dimensions may come before those.
+        """
+        variance = self.observed_variance
+        return -((self._read_targets(y) - self.mean).square() / variance + (2 * math.pi * variance).log()) / 2
+
+    def _read_targets(self, y: TensorLike) -> Tensor:
+        targets, shape = read_finite(y, "y", 0).to(self.mean), self.mean.shape
+        if targets.shape == (*shape, 1):
+            return targets[..., 0]
+        if targets.ndim and targets.shape[-len(shape) :] != shape[-targets.ndim :]:
+            raise ValueError(f"y must be shaped as the prediction, {tuple(shape)}, got {tuple(targets.shape)}")
+        return targets
+
+
+def tail_of(level: float) -> float:
+    """The probability beyond each end of a central interval."""
+    if as_positive(level, "level") >= 1:
+        raise ValueError(f"level must lie between 0 and 1, got {level}")
+    return (1 - level) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class ClassPrediction:
+    """Latent moments, (..., m) or for three or more classes (..., m, classes); probabilities (..., m, classes); and
+    the likeliest labels, as a tensor if the model's labels were one and else as a NumPy array."""
+
+    mean: Tensor
+    variance: Tensor
+    probabilities: Tensor
+    labels: Tensor | np.ndarray
