@@ -1,5 +1,6 @@
 """Settings for every test, doctest and example."""
 
+import importlib.util
 import os
 
 import pytest
@@ -15,6 +16,26 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def import_botorch_without_its_settings():
+    """Its first import changes gpytorch's defaults, which would reach whichever tests shared the process."""
+    from gpytorch import settings as gp_settings
+    from linear_operator import settings as operator_settings
+
+    kinds = [kind for module in (gp_settings, operator_settings) for kind in vars(module).values()]
+    fields = [(kind, name) for kind in kinds if isinstance(kind, type) for name in ("_default", "_global_value")]
+    defaults = {field: getattr(*field) for field in fields if hasattr(*field)}
+    importlib.import_module("botorch")
+    for field, value in defaults.items():
+        if getattr(*field) != value:
+            setattr(*field, value)
+
+
+if importlib.util.find_spec("botorch"):
+    import_botorch_without_its_settings()
+else:
+    collect_ignore = ["torchlt/botorch", "tests/gp/test_botorch.py"]
 
 # The cases in which a parametrised fixture gives the card, where there is one.
 CUDA_CASES = {("device", "cuda"), ("path", "fused"), ("path", "plain")}

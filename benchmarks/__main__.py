@@ -24,6 +24,7 @@ NAMES = (
     "linalg",
     "gp_regression",
     "gp_classification",
+    "bayesian_optimisation",
     "ranks",
     "scaling",
 )

@@ -2,15 +2,20 @@
 
 from torchlt.gp._columns import Column, Columns, default_names, is_table
 from torchlt.gp._hyperparameters import Hyperparameter, hyperparameters_of, settings_of
+from torchlt.gp._inference.dense import posterior_root
+from torchlt.gp._pinned import Pinned, noise_by_point
 from torchlt.gp._series import require_present
 
 __all__ = [
     "Column",
     "Columns",
     "Hyperparameter",
+    "Pinned",
     "default_names",
     "hyperparameters_of",
     "is_table",
+    "noise_by_point",
+    "posterior_root",
     "require_present",
     "settings_of",
 ]
