@@ -1,5 +1,7 @@
 """The default kernel, and the weak priors under which it is fitted. Both follow the data's scale."""
 
+from collections.abc import Callable
+
 import gpytorch
 import torch
 from torch import Tensor
@@ -7,9 +9,14 @@ from torch import Tensor
 from torchlt.gp._data import typical_lengthscales
 from torchlt.gp._fitting.guide import Guide
 
-P = dict(  # noqa: C408
-    centre=0.0, low=1.0, high=1.5, vcentre=0.0, vspread=2.0, a=0.5, b=1.0, common=0.0
-)
+# The constants of regression's priors were chosen on other seeds than benchmarks/gp_defaults.py uses, and on further
+# problems. The mean held-out log density is flat about them.
+_SHORTER, _LONGER = 1.0, 1.4
+"""The standard deviations of a log lengthscale, below and above the typical distance between points."""
+_VARIANCE_CENTRE, _VARIANCE_SPREAD = 1.0, 2.5
+"""Of the log signal variance, beside the targets'. A smooth function varies more than one stretch of it shows."""
+_NOISE_POWER, _NOISE_KNEE, _FAINT_NOISE_POWER, _NOISE_RATE = 1.25, 3e-3, 0.25, 2.0
+_MOST_LAPLACE_VARIANCE = 25.0
 
 
 def default_kernel(x: Tensor, variance: Tensor) -> gpytorch.kernels.Kernel:
@@ -30,26 +37,41 @@ def positive() -> gpytorch.constraints.Positive:
     return gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
 
 
-def restrain_regression(
-    guide: Guide, kernel: gpytorch.kernels.Kernel, x: Tensor, log_noise: Tensor | None, spread: Tensor
-) -> None:
-    log_lengths = kernel.base_kernel.raw_lengthscale
-    centres = typical_lengthscales(x).log()
+def restrain_kernel(guide: Guide, kernel: gpytorch.kernels.Kernel, x: Tensor) -> None:
+    """Put normal priors on the default kernel's logarithms, about the data's own scale.
+
+    Typical lengthscales grow as the root of the dimension, so that many inputs do not make every point a stranger.
+    """
+    log_lengths, log_variance = kernel.base_kernel.raw_lengthscale, kernel.raw_outputscale
+    length_centres = typical_lengthscales(x).log()
+    variance_centre = guide.variance.log() + _VARIANCE_CENTRE
 
     def log_prior() -> Tensor:
-        z = log_lengths - centres - P["centre"]
-        total: Tensor = -(z / torch.where(z > 0, P["high"], P["low"])).square().sum((-2, -1)) / 2
-        total = total - ((kernel.raw_outputscale - guide.variance.log() - P["vcentre"]) / P["vspread"]).square() / 2
-        if log_noise is not None:
-            share = log_noise.reshape(spread.shape) - 2 * spread.log()
-            total = total + (P["a"] * share - P["b"] * share.exp()).sum(-1)
-        return total
+        offsets = log_lengths - length_centres
+        scores = torch.where(offsets > 0, offsets / _LONGER, offsets / _SHORTER)
+        variance_score: Tensor = (log_variance - variance_centre) / _VARIANCE_SPREAD
+        return -(variance_score.square() + scores.square().sum((-2, -1))) / 2
 
-    guide.log_prior = log_prior
-    guide.stiffness[log_lengths] = 0.5
+    guide.log_priors.append(log_prior)
+    guide.stiffness |= {log_lengths: _LONGER**-2, log_variance: _VARIANCE_SPREAD**-2}
 
 
-_MOST_CLASS_VARIANCE = 25.0
+def restrain_noise(guide: Guide, log_noise: Callable[[], Tensor], variances: Tensor) -> None:
+    """Put a prior on each column's noise, as a share s of the targets' ``variances`` (..., columns).
+
+    On few rows the evidence can hardly tell noise from signal, and left alone it often settles on no noise. The prior
+    is like a gamma distribution, which weighs against that. Under the knee it flattens, so that data with no noise is
+    still interpolated: the density of log s is (s + knee)^power · s^faint_power · exp(−rate · s).
+    """
+
+    def log_prior() -> Tensor:
+        log_share = log_noise().view_as(variances) - variances.log()
+        share = log_share.exp()
+        return (_NOISE_POWER * (share + _NOISE_KNEE).log() + _FAINT_NOISE_POWER * log_share - _NOISE_RATE * share).sum(
+            -1
+        )
+
+    guide.log_priors.append(log_prior)
 
 
 def restrain_laplace(guide: Guide, kernel: gpytorch.kernels.Kernel, x: Tensor) -> None:
@@ -59,6 +81,6 @@ def restrain_laplace(guide: Guide, kernel: gpytorch.kernels.Kernel, x: Tensor) -
     """
     log_lengths = kernel.base_kernel.raw_lengthscale
     centres = typical_lengthscales(x).log()
-    guide.log_prior = lambda: -(log_lengths - centres).square().sum((-2, -1)) / 2
-    guide.ceilings[kernel.raw_outputscale] = x.new_full((), _MOST_CLASS_VARIANCE)
+    guide.log_priors.append(lambda: -(log_lengths - centres).square().sum((-2, -1)) / 2)
+    guide.ceilings[kernel.raw_outputscale] = x.new_full((), _MOST_LAPLACE_VARIANCE)
     guide.stiffness |= {log_lengths: 1.0, kernel.raw_outputscale: 1.0}

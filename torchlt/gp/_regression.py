@@ -13,6 +13,7 @@ from torchlt.gp._data import Data, read_finite, spread, targets_for
 from torchlt.gp._fitting.guide import Guide
 from torchlt.gp._inference.base import Inference, Moments, Problem
 from torchlt.gp._inference.exact import Exact
+from torchlt.gp._inference.low_rank import LowRank
 from torchlt.gp._kernels.covariance import select
 from torchlt.gp._model import Model, normal
 from torchlt.gp._prediction import Prediction
@@ -261,19 +262,20 @@ class GPRegression(Model):
         return Problem(parts.kernel, select(parts.kernel, data.x), mean, y, noise)
 
     def _method(self, problem: Problem) -> Inference:
-        return Exact()
+        return LowRank() if LowRank.suits(problem) else Exact()
 
     def _guide(self, data: Data) -> Guide:
         scales = spread(data.y.expand(*self.batch_shape, -1, -1))
         guide = Guide((scales / self.column_scale).square().mean((-2, -1)), data.y)
         guide.follow_mean(self.mean, data.x, data.y, self._mean_by_column)
-        log_noise = self.raw_noise if self.known_noise is None and self.raw_noise.requires_grad else None
-        if log_noise is not None:
-            variances = scales.square().view_as(log_noise)
-            guide.starts[log_noise] = _FIRST_NOISE * variances
-            guide.floors[log_noise] = _LEAST_NOISE * variances
         if self._restrained:
-            _defaults.restrain_regression(guide, self.kernel, data.x, log_noise, scales[..., 0, :])
+            _defaults.restrain_kernel(guide, self.kernel, data.x)
+        if self.known_noise is None and self.raw_noise.requires_grad:
+            variances = scales[..., 0, :].square()
+            guide.starts[self.raw_noise] = _FIRST_NOISE * variances.squeeze(-1)
+            guide.floors[self.raw_noise] = _LEAST_NOISE * variances.squeeze(-1)
+            if self._restrained:
+                _defaults.restrain_noise(guide, lambda: self.raw_noise, variances)
         return guide
 
     def _description(self) -> dict[str, Any]:

@@ -27,10 +27,10 @@ class Guide:
     """The size of a natural step, for parameters with no constraint."""
     floors: Values = field(default_factory=dict)
     ceilings: Values = field(default_factory=dict)
-    log_prior: Callable[[], Tensor] | None = None
+    log_priors: list[Callable[[], Tensor]] = field(default_factory=list)
     """Of the default model's hyperparameters, for each GP in the batch."""
     stiffness: dict[Tensor, float] = field(default_factory=dict)
-    """About minus the second derivative of `log_prior`, in each parameter's coordinates."""
+    """About minus the second derivative of `log_priors`, in each parameter's coordinates."""
 
     def follow_mean(self, mean: gpytorch.means.Mean, x: Tensor, targets: Tensor, by_column: bool) -> None:
         """Add the units of a mean's parameters, and where gpytorch's own fit these targets (..., n, columns)."""

@@ -28,7 +28,9 @@ class Objective:
         """The value and the gradient for each problem."""
         rates = self.coordinates.write(point)
         values = self._by_problem(method.log_evidence(self.model._problem(data), strict=False))
-        values = values + self._default_log_prior() + self.priors.log_density()
+        for log_prior in self.guide.log_priors:
+            values = values + self._by_problem(log_prior())
+        values = values + self.priors.log_density()
         self.bar.update()
         return values.detach(), self.coordinates.gradient(values.sum()) * rates
 
@@ -52,9 +54,6 @@ class Objective:
         matrix = matrix.reshape(self.coordinates.problems, -1, count, count).sum(1).nan_to_num(0.0, 0.0, 0.0)
         stiffness = self.coordinates.spread_out(self.guide.stiffness)
         return matrix + torch.diag_embed(stiffness + _DAMPING + 1e-9 * matrix.diagonal(dim1=1, dim2=2))
-
-    def _default_log_prior(self) -> Tensor | float:
-        return 0.0 if self.guide.log_prior is None else self._by_problem(self.guide.log_prior())
 
     def _by_problem(self, values: Tensor) -> Tensor:
         return values.reshape(self.coordinates.problems, -1).sum(1)
