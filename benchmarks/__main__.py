@@ -25,6 +25,7 @@ NAMES = (
     "gp_regression",
     "gp_classification",
     "bayesian_optimisation",
+    "gp_drop_in",
     "ranks",
     "scaling",
 )

@@ -18,10 +18,9 @@ from torchlt._core import memory
 from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._inference.base import NUDGE, Inference, Moments, Nudge, Posterior, Problem
 from torchlt.gp._inference.dense import NotPositiveDefinite
-from torchlt.gp._kernels.low_rank import Features, features_of, rank_of
+from torchlt.gp._kernels.low_rank import ROWS_PER_FEATURE, Features, features_of, rank_of
 from torchlt.gp._kernels.parameters import at_parameters
 
-_ROWS_PER_FEATURE = 2  # with fewer, the dense matrix costs no more
 _JITTER = torch.finfo(torch.float64).eps ** 0.75  # the first that a dense matrix gets
 _MOST_FOR_PRODUCTS = 1e9  # the sum of squares up to which the normal equations lose under 1e-6 nats
 _FEWEST_ROWS = 512  # in a block
@@ -207,7 +206,7 @@ class _LogEvidence(torch.autograd.Function):
             with torch.enable_grad():
                 block = rows.block_of(*data)
                 results = [block.root, block.diagonal(ctx.weights.jitter), block.residuals]
-            slopes = _slopes(ctx.weights, *results, upstream[..., None, None, None])
+            slopes = _slopes(ctx.weights, upstream[..., None, None, None], *results)
             moving = [
                 (r, slope.sum_to_size(r.shape)) for r, slope in zip(results, slopes, strict=True) if r.requires_grad
             ]
@@ -222,7 +221,7 @@ class _LogEvidence(torch.autograd.Function):
         return None, None, *totals
 
 
-def _slopes(weights: Weights, root: Tensor, diagonal: Tensor, residuals: Tensor, upstream: Tensor) -> list[Tensor]:
+def _slopes(weights: Weights, upstream: Tensor, root: Tensor, diagonal: Tensor, residuals: Tensor) -> list[Tensor]:
     """The log evidence's gradients to a block's Φ, D and residuals."""
     outputs = residuals.shape[-1]
     alpha = (residuals - root @ weights.mean) / diagonal
@@ -241,7 +240,7 @@ class LowRank(Inference):
     @classmethod
     def suits(cls, problem: Problem) -> bool:
         """Whether the noise is Gaussian, and the kernel is known to have far fewer features than there are rows."""
-        return problem.noise is not None and _ROWS_PER_FEATURE * rank_of(problem.kernel, problem.x) <= problem.n
+        return problem.noise is not None and ROWS_PER_FEATURE * rank_of(problem.kernel, problem.x) <= problem.n
 
     def require_room(self, problem: Problem) -> None:
         rank = int(rank_of(problem.kernel, problem.x))
@@ -295,7 +294,7 @@ class LowRank(Inference):
                 yield block._replace(residuals=change)
 
         squares = solve(changes, strict=False).squares.sum(-3)
-        by_output = squares.unflatten(-1, (count, -1)).unflatten(-3, (count, -1))
+        by_output: Tensor = squares.unflatten(-1, (count, -1)).unflatten(-3, (count, -1))
         return by_output.diagonal(dim1=-3, dim2=-1).sum(-1) / NUDGE**2
 
 

@@ -14,7 +14,11 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from torchlt import linalg
+from torchlt.gp._kernels.calls import is_altered
 from torchlt.gp._kernels.covariance import can_be_tiled, select
+
+ROWS_PER_FEATURE = 2
+"""With fewer, the dense matrix costs no more than the features."""
 
 
 class Features(NamedTuple):
@@ -51,7 +55,7 @@ def rank_of(kernel: Any, x: Tensor) -> float:
     """The number of features on the active columns ``x``. It is infinite unless the kernel is known to have few."""
     kind = type(kernel)
     dim = x.shape[-1]
-    if "forward" in vars(kernel) or kernel.ard_num_dims not in (None, dim):
+    if is_altered(kernel) or kernel.ard_num_dims not in (None, dim):
         return math.inf
     if kind is kernels.ScaleKernel:
         return rank_of(kernel.base_kernel, x)
