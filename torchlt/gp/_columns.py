@@ -70,11 +70,6 @@ class Column:
             return series.values.astype(np.float64)[:, None]
         return self._days(series, name)[:, None]
 
-    def dates(self, days: np.ndarray) -> np.ndarray:
-        """Encoded dates as datetime64 again, in UTC if they had a time zone."""
-        microseconds = np.rint(days * (_DAY / np.timedelta64(1, "us"))).astype("m8[us]")
-        return np.asarray(np.datetime64(self.origin, "D") + microseconds)
-
     def _days(self, series: Series, name: str) -> np.ndarray:
         if (series.zone is None) != (self.zone is None):
             raise ValueError(
@@ -118,11 +113,11 @@ class Columns:
         table = _table(x, "x")
         if not table:
             return None
-        sources = []
-        unnamed = default_names(len(table))
-        for place, (key, values) in enumerate(table):
-            label = unnamed[place] if key is None else _label(key, "x")
-            sources.append(Column.of(key, label, read_series(values, _where(key, place, "x"))))
+        series = [read_series(values, _where(key, place, "x")) for place, (key, values) in enumerate(table)]
+        sources = [
+            Column.of(key, unnamed if key is None else _label(key, "x"), each)
+            for (key, _), unnamed, each in zip(table, default_names(len(table)), series, strict=True)
+        ]
         if isinstance(kernel, gpytorch.kernels.Kernel) and any(column.levels for column in sources):
             sources = _suited_to(kernel, sources)
         for column in sources:
@@ -130,7 +125,7 @@ class Columns:
                 raise ValueError(
                     f"column {column.label!r} of x has {len(column.levels):,} levels, such as {column.levels[0]!r}, "
                     f"and at most {MOST_LEVELS} become indicators; drop it, convert it to numbers or dates, "
-                    "merge rare levels, or read it with an IndexKernel"
+                    "merge rare levels or remove unused ones, or read it with an IndexKernel"
                 )
         return cls(tuple(sources), by_name=any(key is not None for key, _ in table))
 
@@ -253,7 +248,7 @@ def default_names(width: int, stem: str = "x") -> list[str]:
 
 def is_table(x: TensorLike) -> bool:
     """Whether x is a frame, or rows that hold dates, durations or text."""
-    return is_frame(x) or np.ndim(_mixed_array(x)) == 2
+    return is_frame(x) or getattr(_mixed_array(x), "ndim", None) == 2
 
 
 def _table(x: TensorLike, name: str) -> Table | None:

@@ -149,7 +149,7 @@ def _from_objects(items: np.ndarray, name: str) -> Series:
 
 
 def _from_dates(items: np.ndarray, name: str) -> Series:
-    moments = [getattr(item, "start_time", item) for item in items]  # a period stands for its start
+    moments: list[Any] = [getattr(item, "start_time", item) for item in items]  # a period stands for its start
     zones = [getattr(moment, "tzinfo", None) for moment in moments]
     if 0 < zones.count(None) < len(zones):
         raise ValueError(f"{name} mixes dates with and without a time zone; give all of them one")

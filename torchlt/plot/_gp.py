@@ -1,90 +1,294 @@
 """Pictures of Gaussian processes."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from matplotlib import colormaps
+from matplotlib import colormaps, patheffects
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 
-from torchlt.plot._axes import BLUE, ORANGE, prepare
+from torchlt._core.inputs import as_positive
+from torchlt.plot._axes import BLUE, GREY, ORANGE, PALETTE, prepare
+from torchlt.plot._gp_inputs import Input, grid, inputs_of, visible_rows
+
+# Points along each input. A variance costs n times a mean, so contours get a coarser grid.
+_CURVE_POINTS, _SURFACE_POINTS, _CONTOUR_POINTS = 600, 120, 60
+_CROWD = 500
+"""Past this many rows, markers fade behind a curve, and a surface gets a random subset."""
+_PRIOR_DRAWS, _SOFTMAX_DRAWS = 3, 256
+_LEGEND_LINE = 0.07
+"""The share of the height that a line of the legend takes."""
+_SHOWS = ("both", "mean", "deviation")
+_OUTLINE: list[Any] = [patheffects.withStroke(linewidth=2.2, foreground="black", alpha=0.45)]
 
 
-def gp(model: Any, *, level: float = 0.95, ax: Axes | None = None, title: str | None = None) -> Axes:
-    """Draw a model with one or two inputs over its data.
+class _Band(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+    label: str
+    alpha: float
 
-    Regression shows the mean, with its intervals for one input. Classification shows the probabilities, and for two
-    inputs the decision boundary.
+
+@torch.no_grad()
+def gp(
+    model: Any,
+    *,
+    level: float = 0.95,
+    limits: Any = None,
+    show: Literal["both", "mean", "deviation"] = "both",
+    ax: Axes | None = None,
+    title: str | None = None,
+) -> Axes:
+    """Draw a model with one or two inputs over its data, or its prior if it has none.
+
+    Regression shows the mean with its intervals, a curve for each level of a categorical input, or for two inputs the
+    mean in colour under contours of the standard deviation. Classification shows the probabilities, and for two inputs
+    the decision boundary.
+
+    Args:
+        model: A `gp.GPRegression` or `gp.GPClassification`.
+        level: The probability within the intervals.
+        limits: ``(low, high)`` for one input, or a pair of those for two, in numbers or dates. None stands for the
+            data's own range, or one end of it.
+        show: For a regression surface: "both", the "mean" alone, or the standard "deviation" in colour.
+        ax: Where to draw. By default, in a new figure.
+        title: Text above the picture.
     """
-    from torchlt.gp import (
-        GPClassification,
-        GPRegression,
-    )  # gpytorch takes a second to import, and no other picture needs it
+    # gpytorch takes a second to import, and no other picture needs it.
+    from torchlt.gp import GPClassification, GPRegression
 
     if not isinstance(model, GPRegression | GPClassification):
         raise TypeError(f"model must be a GPRegression or GPClassification, got {type(model).__name__}")
-    x, y = model.x.detach().cpu().double(), model.y.detach().cpu()
-    if model.batch_shape or x.shape[-1] > 2 or y.shape[-1] > 1:
-        raise ValueError(
-            f"plot.gp draws one GP with 1 or 2 inputs and one target, got x {tuple(x.shape)} and y {tuple(y.shape)}"
-        )
-    ax, ticks = prepare(ax, title), [_ticks(column, 600 if x.shape[1] == 1 else 120) for column in x.T]
+    if show not in _SHOWS:
+        raise ValueError(f"show must be one of {_SHOWS}, got {show!r}")
+    if as_positive(level, "level") >= 1:
+        raise ValueError(f"level must lie between 0 and 1, got {level}")
+    inputs = inputs_of(model, limits)
+    ax = prepare(ax, title)
     if isinstance(model, GPClassification):
-        return _classes(ax, model, x, y[:, 0], ticks)
-    if x.shape[1] == 2:
-        surface = model.predict_mean(torch.cartesian_prod(*ticks)).view(120, 120).T.cpu()
-        colours: dict[str, Any] = {
-            "vmin": min(surface.min(), y.min()),
-            "vmax": max(surface.max(), y.max()),
-            "cmap": "viridis",
-        }
-        ax.figure.colorbar(
-            ax.pcolormesh(*(tick.numpy() for tick in ticks), surface.numpy(), **colours), ax=ax, label="posterior mean"
-        )
-        ax.scatter(x[:, 0], x[:, 1], c=y[:, 0], s=18, edgecolors="white", linewidths=0.6, **colours)
-        ax.set(xlabel="first input", ylabel="second input")
-        return ax
-    prediction = model.predict(ticks[0])
-    for observed, name, alpha in ((True, "a new observation", 0.12), (False, "the function", 0.3)):
-        if not observed or prediction.noise_variance is not None:
-            low, high = (end.cpu() for end in prediction.interval(level, observed=observed))
-            ax.fill_between(
-                ticks[0], low, high, color=BLUE, alpha=alpha, linewidth=0, label=f"{100 * level:g}% for {name}"
-            )
-    ax.plot(ticks[0], prediction.mean.cpu(), color=BLUE, label="posterior mean")
-    ax.scatter(x[:, 0], y[:, 0], s=10, color=ORANGE, label="data", zorder=3)
-    ax.set(xlabel="x", ylabel="y")
-    ax.legend(frameon=False)
+        _classes(ax, model, inputs)
+    elif len(inputs) == 1 or (show == "both" and _has_few_levels(inputs)):
+        _curves(ax, model, inputs, level)
+    else:
+        _surface(ax, model, inputs, show)
     return ax
 
 
-def _classes(ax: Axes, model: Any, x: torch.Tensor, y: torch.Tensor, ticks: list[torch.Tensor]) -> Axes:
-    chances = model.predict(torch.cartesian_prod(*ticks), draws=256).probabilities.cpu().numpy()
-    colours, axes = colormaps["tab10"](np.arange(chances.shape[1]) % 10)[:, :3], [tick.numpy() for tick in ticks]
-    if len(ticks) == 2:
-        surface = chances.reshape(len(axes[0]), len(axes[1]), -1).swapaxes(0, 1)
-        ax.pcolormesh(*axes, (0.55 + 0.45 * surface @ colours).clip(0, 1))
+def _has_few_levels(inputs: list[Input]) -> bool:
+    counts = [len(each.column.levels) for each in inputs if each.is_category]
+    return len(counts) == 1 and counts[0] <= len(PALETTE)
+
+
+def _curves(ax: Axes, model: Any, inputs: list[Input], level: float) -> None:
+    """The mean and intervals along one input, for each level of any other."""
+    along, *groups = sorted(inputs, key=lambda each: each.is_category)
+    places, points = grid(inputs, _CURVE_POINTS)
+    mean, bands = _intervals(model, points, level)
+    rows, y = visible_rows(inputs), _targets(model)
+    ticks = places[inputs.index(along)]
+    if groups:
+        numbers = np.meshgrid(*places)[inputs.index(groups[0])].ravel()
+        handles = []
+        for number, colour in enumerate(PALETTE[: len(groups[0].column.levels)]):
+            own, held = numbers == number, rows[groups[0].data[rows] == number]
+            own_bands = [band._replace(low=band.low[own], high=band.high[own]) for band in bands]
+            handles.append(_curve(ax, along, ticks, mean[own], own_bands, colour, len(rows))[-1])
+            _scatter(ax, along.spots(held), y[held], colour, len(rows))
+        _legend_above(ax, handles, groups[0].column.levels, 4, groups[0].column.label)
+    else:
+        handles = _curve(ax, along, ticks, mean, bands, BLUE, len(rows))
+        labels = [*(band.label for band in bands), _mean_label(model)]
+        if len(y):
+            handles.append(_scatter(ax, along.spots(rows), y[rows], ORANGE, len(rows)))
+            labels.append("data")
+        elif model.likelihood is None and not along.is_category:
+            handles.append(ax.plot(ticks, _draws(model, points).T, color=GREY, linewidth=0.7)[0])
+            labels.append("draws")
+        _legend_above(ax, handles, labels, 2)
+    along.label(ax, "x")
+    ax.set_ylabel(_target_name(model), parse_math=False)
+
+
+def _intervals(model: Any, points: np.ndarray, level: float) -> tuple[np.ndarray, list[_Band]]:
+    """The mean and the intervals that are in the units of y."""
+    prediction, share = model.predict(points), f"{100 * level:g}%"
+    is_gaussian = model.likelihood is None
+    bands = []
+    if not is_gaussian or prediction.noise_variance is not None:
+        low, high = map(_array, prediction.interval(level, observed=True))
+        bands.append(_Band(low, high, f"{share} for a new observation", 0.12))
+    if is_gaussian:
+        low, high = map(_array, prediction.interval(level))
+        bands.append(_Band(low, high, f"{share} for the function", 0.3))
+    return _array(prediction.observed_mean), bands
+
+
+def _curve(
+    ax: Axes, along: Input, ticks: np.ndarray, mean: np.ndarray, bands: list[_Band], colour: str, rows: int
+) -> list[Any]:
+    """Draw the bands and the mean, and return their artists in that order."""
+    is_crowded = rows > _CROWD
+    artists: list[Any] = []
+    for band in bands:
+        style: dict[str, Any] = {"color": colour, "alpha": band.alpha, "linewidth": 0, "label": band.label}
+        if along.is_category:
+            artists.append(ax.bar(ticks, band.high - band.low, 0.5, band.low, zorder=2, **style))
+            ax.use_sticky_edges = False
+            continue
+        artists.append(ax.fill_between(ticks, band.low, band.high, zorder=2, **style))
+        if is_crowded:  # a faint band is lost against a cloud of points
+            ax.plot(ticks, band.low, ticks, band.high, color=colour, linewidth=0.8, zorder=4)
+    style = {"linestyle": "none", "marker": "_", "markersize": 24, "markeredgewidth": 2} if along.is_category else {}
+    if is_crowded:
+        style["path_effects"] = [patheffects.withStroke(linewidth=3.5, foreground="white")]
+    return [*artists, *ax.plot(ticks, mean, color=colour, zorder=5, **style)]
+
+
+def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str, rows: int) -> Any:
+    if rows <= _CROWD:
+        return ax.scatter(x, y, s=10, color=colour, zorder=3)
+    fading = (_CROWD / rows) ** 0.4
+    size, alpha = max(10 * fading, 1.5), max(fading, 0.08)
+    return ax.scatter(x, y, s=size, color=colour, alpha=alpha, linewidths=0, zorder=1, rasterized=True)
+
+
+def _surface(ax: Axes, model: Any, inputs: list[Input], show: str) -> None:
+    y, rows = _targets(model), _subset(visible_rows(inputs))
+    deviation_label = "standard deviation" if model.likelihood is None else "latent standard deviation"
+    if show == "deviation":
+        places, values = _deviations(model, inputs)
+        colours: dict[str, Any] = {"vmin": 0, "cmap": "magma"}
+        markers: dict[str, Any] = {"color": "white", "edgecolors": "black"}
+        label = deviation_label
+    else:
+        places, points = grid(inputs, _SURFACE_POINTS)
+        mean = model.predict_mean(points) if model.likelihood is None else model.predict(points).observed_mean
+        values = _array(mean).reshape(len(places[1]), -1)
+        shown = np.append(values, y[rows])
+        colours = {"vmin": shown.min(), "vmax": shown.max(), "cmap": "viridis"}
+        markers = {"c": y[rows], "edgecolors": "white", **colours}
+        label = f"{_mean_label(model)} of {_target_name(model)}"
+    mesh = ax.pcolormesh(*places, values, shading="nearest", rasterized=True, **colours)
+    notes = _subset_note(len(rows), len(visible_rows(inputs)))
+    if show == "both" and not any(each.is_category for each in inputs):
+        notes.insert(0, _contours(ax, *_deviations(model, inputs), deviation_label))
+    ax.figure.colorbar(mesh, ax=ax).set_label("\n".join([label, *notes]), parse_math=False)
+    ax.scatter(inputs[0].spots(rows), inputs[1].spots(rows), s=_marker_size(len(rows)), linewidths=0.5, **markers)
+    for each, side in zip(inputs, "xy", strict=True):
+        each.label(ax, side)
+
+
+def _deviations(model: Any, inputs: list[Input]) -> tuple[list[np.ndarray], np.ndarray]:
+    places, points = grid(inputs, _CONTOUR_POINTS)
+    return places, _array(model.predict(points).variance.sqrt()).reshape(len(places[1]), -1)
+
+
+def _contours(ax: Axes, places: list[np.ndarray], deviations: np.ndarray, label: str) -> str:
+    """Draw the deviation, and return a note on what was drawn."""
+    # Quantiles put lines among the data too, where the deviation is far below its value at the edges.
+    levels = sorted({float(f"{value:.2g}") for value in np.quantile(deviations, [0.3, 0.65, 0.9])})
+    levels = [value for value in levels if deviations.min() < value < deviations.max()]
+    if not levels or np.allclose(deviations, deviations.max(), rtol=1e-3, atol=0):
+        return f"{label}: {deviations.max():.2g}"
+    lines = ax.contour(*places, deviations, levels, colors="white", linewidths=0.8, zorder=3)
+    for text in ax.clabel(lines, fmt="±%g", fontsize="small"):
+        text.set_path_effects(_OUTLINE)
+    return f"lines: {label}"
+
+
+def _classes(ax: Axes, model: Any, inputs: list[Input]) -> None:
+    places, points = grid(inputs, _CURVE_POINTS if len(inputs) == 1 else _SURFACE_POINTS)
+    chances = _array(model.predict(points, draws=_SOFTMAX_DRAWS).probabilities)
+    colours = colormaps["tab10"](np.arange(chances.shape[1]) % 10)[:, :3]
+    if len(inputs) == 2:
+        _regions(ax, inputs, places, chances.reshape(len(places[1]), len(places[0]), -1), colours)
+    else:
+        style = "o" if inputs[0].is_category else "-"
+        for chance, colour in zip(chances.T, colours, strict=True):
+            ax.plot(places[0], chance, style, color=colour)
+        ax.set_ylabel("probability")
+
+    y, visible = _targets(model), visible_rows(inputs)
+    rows = np.union1d(_subset(visible), visible[np.unique(y[visible], return_index=True)[1]])  # lose no rare class
     markers = []
     for number, colour in enumerate(colours):
-        held = x[y == number]
-        if len(ticks) == 1:
-            ax.plot(axes[0], chances[:, number], color=colour)
-        elif (lead := surface[..., number] - np.delete(surface, number, -1).max(-1)).max() > 0 > lead.min():
-            ax.contour(*axes, lead, [0], colors="black", linewidths=0.8)
-        heights = held[:, 1] if len(ticks) == 2 else torch.full((len(held),), -0.04 * (number + 1), device="cpu")
-        markers.append(
-            ax.scatter(held[:, 0], heights, s=18, color=colour, edgecolors="white", linewidths=0.5, zorder=3)
-        )
-    for text in ax.legend(markers, list(map(str, model.classes.tolist()))).get_texts():
+        held = rows[y[rows] == number]
+        heights = inputs[1].spots(held) if len(inputs) == 2 else np.full(len(held), -0.04 * (number + 1))
+        style_of_class: dict[str, Any] = {"s": _marker_size(len(rows)), "color": colour, "edgecolors": "white"}
+        markers.append(ax.scatter(inputs[0].spots(held), heights, linewidths=0.5, zorder=3, **style_of_class))
+    note = "".join(_subset_note(len(rows), len(visible)))
+    if len(inputs) == 2:
+        _legend(ax, markers, model.classes.tolist(), note)
+    else:
+        _legend_above(ax, markers, model.classes.tolist(), 5, note)
+    for each, side in zip(inputs, "xy", strict=False):
+        each.label(ax, side)
+
+
+def _regions(ax: Axes, inputs: list[Input], places: list[np.ndarray], chances: np.ndarray, colours: np.ndarray) -> None:
+    """Mix the classes' colours by their probabilities, and draw the boundaries."""
+    ax.pcolormesh(*places, (0.55 + 0.45 * chances @ colours).clip(0, 1), shading="nearest", rasterized=True)
+    if any(each.is_category for each in inputs):
+        return
+    for number in range(len(colours)):
+        lead = chances[..., number] - np.delete(chances, number, -1).max(-1)
+        if lead.max() > 0 > lead.min():
+            ax.contour(*places, lead, [0], colors="black", linewidths=0.8, zorder=4)
+
+
+def _legend_above(ax: Axes, handles: list[Any], labels: Sequence[Any], columns: int, title: str = "") -> None:
+    """Make room at the top. matplotlib's search for the best place visits every point, and ignores bands."""
+    lines = math.ceil(len(handles) / columns) + bool(title)
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + _LEGEND_LINE * lines * (high - low), auto=None)
+    _legend(ax, handles, labels, title, loc="upper center", ncols=columns, frameon=False)
+
+
+def _legend(ax: Axes, handles: list[Any], labels: Sequence[Any], title: str, **options: Any) -> None:
+    legend = ax.legend(
+        handles, list(map(str, labels)), title=title, fontsize="small", title_fontsize="small", **options
+    )
+    for text in [*legend.get_texts(), legend.get_title()]:
         text.set_parse_math(False)
-    ax.set(
-        xlabel="x" if len(ticks) == 1 else "first input", ylabel="probability" if len(ticks) == 1 else "second input"
-    )
-    return ax
+    for handle in legend.legend_handles:
+        if isinstance(handle, PathCollection):  # a crowd's markers are too faint to be seen alone
+            handle.set(alpha=1, sizes=[18])
 
 
-def _ticks(values: torch.Tensor, count: int) -> torch.Tensor:
-    margin = 0.1 * float(values.max() - values.min()) or 1.0
-    return torch.linspace(
-        float(values.min()) - margin, float(values.max()) + margin, count, dtype=torch.float64, device="cpu"
-    )
+def _draws(model: Any, points: np.ndarray) -> np.ndarray:
+    posterior = model.posterior(points)
+    normals = np.random.default_rng(0).standard_normal((_PRIOR_DRAWS, len(points)))
+    return _array(posterior.rsample(base_samples=torch.from_numpy(normals).to(posterior.mean)))
+
+
+def _subset(rows: np.ndarray) -> np.ndarray:
+    if len(rows) <= _CROWD:
+        return rows
+    return np.random.default_rng(0).choice(rows, _CROWD, replace=False)
+
+
+def _subset_note(shown: int, total: int) -> list[str]:
+    return [f"points: {shown:,} of {total:,}"] * (shown < total)
+
+
+def _marker_size(rows: int) -> float:
+    return 18 if rows < _CROWD / 2 else 9
+
+
+def _mean_label(model: Any) -> str:
+    return "posterior mean" if model.y.shape[-2] else "prior mean"
+
+
+def _target_name(model: Any) -> str:
+    return "y" if model.target_columns is None else str(model.target_columns.names[0])
+
+
+def _targets(model: Any) -> np.ndarray:
+    return _array(model.y).ravel()
+
+
+def _array(values: torch.Tensor) -> np.ndarray:
+    return values.detach().cpu().numpy()
