@@ -146,6 +146,14 @@ def test_levels_are_matched_by_value():
     assert encoded(polars.Series(["z", "y"], dtype=polars.Categorical)) == [[1], [0]]
 
 
+def test_arrow_dictionaries_are_categories():
+    pyarrow = pytest.importorskip("pyarrow")
+    table = pyarrow.table({"c": pyarrow.array([1, 20, 3]).dictionary_encode()})
+    assert (
+        encoded(table) == encoded(table.to_pandas(types_mapper=pandas.ArrowDtype)) == [[1, 0, 0], [0, 0, 1], [0, 1, 0]]
+    )
+
+
 SITES = pandas.DataFrame({"a": [0.5, 0.25, 0.75], "site": ["r", "p", "q"], "b": [7.0, 8.0, 9.0]})
 
 

@@ -12,8 +12,8 @@ from matplotlib.collections import QuadMesh
 from matplotlib.contour import ContourSet
 from numpy.testing import assert_allclose
 
-from torchlt import plot
-from torchlt.gp import GPClassification, GPRegression
+from torchlt import likelihoods, plot
+from torchlt.gp import GPClassification, GPRegression, Prediction
 
 GENERATOR = np.random.default_rng(0)
 FRAME = pandas.DataFrame(
@@ -100,12 +100,39 @@ def test_classes(names):
 
 
 def test_the_fit_shows_through_a_crowd():
-    x = torch.rand(100_000)
-    ax = plot.gp(GPRegression(x, x + torch.randn_like(x), kernel=K.LinearKernel(), noise_variance=1.0))
+    x = torch.rand(100_000, 1)
+    y = x + torch.randn_like(x)
+    model = GPRegression(x[:50], y[:50])
+    model.x, model.y, model.predict = x, y, GPRegression(x[:50], y[:50]).predict  # only the drawing need be large
+    ax = plot.gp(model)
     ax.figure.canvas.draw()
     pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1, :, :3].astype(int)
     across, up = ax.transData.transform(ax.lines[-1].get_xydata()[100:500]).astype(int).T
     assert (pixels[up, across, 2] > pixels[up, across, 0] + 50).all()
+
+
+def test_a_likelihood_is_drawn_in_the_units_of_y():
+    class Exponentiated(Prediction):
+        observed_mean = property(lambda self: self.mean.exp())
+
+        def interval(self, level, *, observed=False):
+            assert observed
+            return self.observed_mean / 2, self.observed_mean * 2
+
+    def predict(x):
+        latent = torch.as_tensor(x)[:, 0]
+        return Exponentiated(latent, latent.abs(), None)
+
+    def model(names):
+        counts = GPRegression(FRAME[names], Y)
+        vars(counts).update(likelihood=likelihoods.Poisson(), predict=predict)
+        return counts
+
+    ax = drawn(model(["b"]), limits=(0, 1))
+    assert_allclose(ax.lines[0].get_ydata(), np.exp(ax.lines[0].get_xdata()))
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(2 * np.e)
+    ax = drawn(model(["b", "date"]), limits=((0, 1), None))
+    assert artists(ax, QuadMesh)[0].get_array().max() == pytest.approx(np.e)
 
 
 def test_a_model_with_no_data_shows_its_prior():
@@ -115,6 +142,7 @@ def test_a_model_with_no_data_shows_its_prior():
     assert ax.collections[-1].get_paths()[0].vertices[:, 1].max() == pytest.approx(2 * 1.959964)
     assert "prior mean" in [text.get_text() for text in ax.get_legend().get_texts()]
     assert artists(drawn(GPRegression(None, None, kernel=kernel), limits=((0, 5), (0, 1))), QuadMesh)
+    assert artists(drawn(GPRegression(None, None, kernel=K.RBFKernel(ard_num_dims=2))), QuadMesh)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ def _is_pandas_column(data: object) -> bool:
 
 
 def _from_pandas(array: Any, name: str) -> Series:
+    if array.dtype.name.startswith("dictionary"):  # pyarrow's categories
+        array = narwhals.dependencies.get_pandas().Categorical(array.tolist())
     if array.dtype.name == "category":
         levels = tuple(builtin(level) for level in array.categories)
         return Series("categories", np.fromiter(levels, object)[array.codes], levels=levels)

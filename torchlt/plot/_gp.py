@@ -10,7 +10,6 @@ from matplotlib import colormaps, patheffects
 from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
 
-from torchlt._core.inputs import as_positive
 from torchlt.plot._axes import BLUE, GREY, ORANGE, PALETTE, prepare
 from torchlt.plot._gp_inputs import Input, grid, inputs_of, visible_rows
 
@@ -64,8 +63,6 @@ def gp(
         raise TypeError(f"model must be a GPRegression or GPClassification, got {type(model).__name__}")
     if show not in _SHOWS:
         raise ValueError(f"show must be one of {_SHOWS}, got {show!r}")
-    if as_positive(level, "level") >= 1:
-        raise ValueError(f"level must lie between 0 and 1, got {level}")
     inputs = inputs_of(model, limits)
     ax = prepare(ax, title)
     if isinstance(model, GPClassification):

@@ -124,7 +124,8 @@ def inputs_of(model: Any, limits: Any) -> list[Input]:
     x = model.x.detach().cpu().double().numpy()
     is_nested = _is_pair(limits) and any(map(_is_pair, limits))
     if not x.shape[-1]:  # a model that has never seen an input takes any number
-        x = np.zeros((0, 2 if is_nested else 1))
+        widths = [getattr(part, "ard_num_dims", None) or 1 for part in model.kernel.modules()]
+        x = np.zeros((0, max(*widths, 1 + is_nested)))
     columns: Sequence[Column] = [Column(None, name, "numbers") for name in default_names(x.shape[-1])]
     if model.columns is not None:
         columns = model.columns.sources
