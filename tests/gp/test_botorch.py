@@ -276,8 +276,9 @@ def test_columns_keep_their_own_units_and_noise():
 
 
 @pytest.mark.parametrize("unit", [1e-8, 1.0, 1e8])
-def test_repeated_candidates_get_equal_draws_in_any_units(unit):
-    x, y = data()
+@pytest.mark.parametrize("columns", [1, 2])
+def test_repeated_candidates_get_equal_draws_in_any_units(columns, unit):
+    x, y = data(columns)
     model = GPModel(gp.GPRegression(x, unit * y))
     repeated = points(5, 1).repeat(1, 3, 1).requires_grad_()
     posterior = model.posterior(repeated)
@@ -410,7 +411,8 @@ REFUSALS = {
     "must broadcast": lambda model: model.posterior(points(3), observation_noise=torch.ones(3)),
     "not negative": lambda model: model.posterior(points(3), observation_noise=-torch.ones(3, 1)),
     "Y must have shape": lambda model: model.condition_on_observations(points(3), torch.ones(3)),
-    "finite": lambda model: model.condition_on_observations(points(3), torch.full((3, 1), torch.nan)),
+    "X must be finite": lambda model: model.posterior(torch.nan * points(3)),
+    "Y must be finite": lambda model: model.condition_on_observations(points(3), torch.full((3, 1), torch.nan)),
 }
 
 

@@ -142,7 +142,6 @@ class GPModel(BatchedMultiOutputGPyTorchModel, FantasizeMixin):
         if Y.shape[-2:] != shape[-2:]:
             raise ValueError(f"Y must have shape (..., {shape[-2]}, {shape[-1]}), got {tuple(Y.shape)}")
         shape = self._shape_for(Y, "Y", shape[:-2])
-        require_finite(X.detach(), "X", -2)
         require_finite(Y.detach(), "Y", -2)
         variances = self._usual_noise(shape) if noise is None else self._read_noise(noise, "noise", shape)
         observations = Observations(x, Y.to(x, copy=True), variances)
@@ -207,6 +206,7 @@ class GPModel(BatchedMultiOutputGPyTorchModel, FantasizeMixin):
         dim = inputs.shape[-1]  # 0 for a model that has never had data
         if X.ndim < 2 or dim not in (0, X.shape[-1]):
             raise ValueError(f"X must have shape (..., q, {dim or 'dim'}), got {tuple(X.shape)}")
+        require_finite(X.detach(), "X", -2)
         return X.to(inputs.device, torch.float64, copy=True), self._shape_for(X, "X", self.batch_shape)
 
     def _shape_for(self, rows: Tensor, name: str, batch_shape: torch.Size) -> torch.Size:

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from botorch.posteriors import GPyTorchPosterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from linear_operator.operators import BlockDiagLinearOperator, CholLinearOperator, TriangularLinearOperator
+from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
 from torchlt.botorch._latent import Latent
@@ -49,10 +49,11 @@ class Posterior(GPyTorchPosterior):
                 covariance = covariance + torch.diag_embed(self._noise.mT)
             *batch_shape, m, outputs = self._shape
             mean = self._converted(mean).expand(self._shape).contiguous()
-            lower = self._converted(self._latent.root(self._x, covariance)).expand(*batch_shape, outputs, m, m)
+            lower = self._converted(self._latent.root(self._x, covariance))
             if outputs == 1:
-                return MultivariateNormal(mean[..., 0], _product_of(lower[..., 0, :, :]))
-            return MultitaskMultivariateNormal(mean, BlockDiagLinearOperator(_product_of(lower)), interleaved=False)
+                return MultivariateNormal(mean[..., 0], _product_of(lower[..., 0, :, :], (*batch_shape, m, m)))
+            blocks = BlockDiagLinearOperator(_product_of(lower, (*batch_shape, outputs, m, m)))
+            return MultitaskMultivariateNormal(mean, blocks, interleaved=False)
 
     @cached_property
     def _marginals(self) -> tuple[Tensor, Tensor]:
@@ -67,5 +68,19 @@ class Posterior(GPyTorchPosterior):
         return values.to(self._device, self._dtype)
 
 
-def _product_of(lower: Tensor) -> CholLinearOperator:
-    return CholLinearOperator(TriangularLinearOperator(lower))
+class _Factored(DenseLinearOperator):
+    """A covariance that may know its Cholesky factor. A ``CholLinearOperator`` is slow to give the rows that noisy
+    expected improvement asks for. Slices and other derived operators are of this class too, and have no factor."""
+
+    lower: Tensor | None = None
+
+    def _cholesky(self, upper: bool = False) -> TriangularLinearOperator:
+        if self.lower is None or upper:
+            return super()._cholesky(upper=upper)
+        return TriangularLinearOperator(self.lower)
+
+
+def _product_of(lower: Tensor, shape: tuple[int, ...]) -> _Factored:
+    covariance = _Factored((lower @ lower.mT).expand(shape))
+    covariance.lower = lower.expand(shape)
+    return covariance
