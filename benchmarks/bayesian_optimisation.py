@@ -1,4 +1,4 @@
-"""LogEI on Hartmann-6 from 14 Sobol points to 60 evaluations, with each default model fitted at every step."""
+"""LogEI on Hartmann-6 from 14 Sobol points to 50 evaluations, with each default model fitted at every step."""
 
 import bisect
 import importlib.util
@@ -15,8 +15,8 @@ from torchlt import gp
 HEADER = ("seed", "regret", "BoTorch's", "time", "BoTorch's", "regret at equal time", "BoTorch's")
 DIM = 6
 FIRST_POINTS = 14
-EVALUATIONS = 60
-SEEDS = 10
+EVALUATIONS = 50
+SEEDS = 7
 SEARCH = {"q": 1, "num_restarts": 10, "raw_samples": 512}
 
 

@@ -72,7 +72,8 @@ class GPModel(BatchedMultiOutputGPyTorchModel, FantasizeMixin):
         """That of the model, with any dimensions that fantasies have added in front."""
         if self._observations is None:
             return self.model.batch_shape
-        return torch.broadcast_shapes(self.model.batch_shape, *(part.shape[:-2] for part in self._observations))
+        shapes = [part.shape[:-2] for part in self._observations]
+        return torch.Size(torch.broadcast_shapes(self.model.batch_shape, *shapes))
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
