@@ -10,9 +10,9 @@ from torchlt._core.progress import progress_bar
 from torchlt._core.random import derive_seed
 from torchlt._optimise.lbfgs import Optimum, maximise
 from torchlt.gp._data import Data
-from torchlt.gp._fitting import starts
 from torchlt.gp._fitting.objective import Objective
-from torchlt.gp._fitting.subsets import growing_subsets, spread_rows
+from torchlt.gp._fitting.starts import starts_for
+from torchlt.gp._fitting.subsets import growing_subsets
 from torchlt.gp._kernels.stationary import has_closed_form
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _PULLED_BACK = 3.5  # how far above its starts a log lengthscale may stay when a larger subset takes over
 _ROW_TOLERANCE, _LEAST_TOLERANCE, _SUBSET_TOLERANCE = 5e-6, 1e-5, 0.02  # in nats
-_SCREENED_ROWS = 200
 _SCATTER = 1.5  # the standard deviation of a random start about the data's scale, mostly in logarithms
 
 
@@ -57,9 +56,7 @@ def fit(model: "Model", effort: Effort) -> tuple[Tensor, int, int]:
 def _starts_and_bounds(objective: Objective, data: Data, effort: Effort) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Points (starts, problems, coordinates) at which no prior is zero, and the box to stay in."""
     kernel, guide, coordinates = objective.model.kernel, objective.guide, objective.coordinates
-    few = spread_rows(Data(data.x, guide.signal), _SCREENED_ROWS)
-    chosen = starts.first_starts(kernel, data.x, guide) + starts.fast_input_starts(kernel, few.x, guide, few.y)
-    points = torch.stack([coordinates.read(values) for values in chosen])
+    points = torch.stack([coordinates.read(values) for values in starts_for(kernel, data.x, guide)])
     if effort.restarts:
         generator = torch.Generator().manual_seed(derive_seed(effort.seed, "restarts"))
         scatter = torch.randn(effort.restarts, 1, points.shape[-1], generator=generator, device="cpu")

@@ -1,42 +1,45 @@
 """Where a fit starts. The evidence has several optima, mostly told apart by their lengthscales."""
 
-import math
+from collections.abc import Iterator
 
 import torch
 from gpytorch import kernels
 from torch import Tensor
 
-from torchlt import linalg
-from torchlt._core.memory import chunk_length
-from torchlt.gp._data import spread, typical_lengthscales
+from torchlt.gp._data import Data, typical_lengthscales
+from torchlt.gp._fitting import scans
 from torchlt.gp._fitting.guide import Guide, Values
+from torchlt.gp._fitting.subsets import spread_rows
 from torchlt.gp._kernels.covariance import select
 
 _DISTANCE_KERNELS = (kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel)
-_SPACINGS = 3  # a short lengthscale spans this many gaps between points
-_FINEST_ROWS = 500
-_SCREEN_NOISE = 0.05  # as a share of the signal
-_SLOW = 2.0  # times a typical lengthscale
-_CLEAR_GAIN = 2.0  # in nats
+_PERIODS = {kernels.PeriodicKernel: 1.0, kernels.CosineKernel: 0.5}
+"""Each one's ``period_length``, for a wave whose period is 1."""
+_FINEST_ROWS = 500  # lengthscales start no shorter than suits this many
+_FAINTEST = 1e-3  # the variance of the last term of a sum, beside the first's
+_LEAST_SHRINK = 0.3  # the lengthscale of the last term of a sum is at most this share of the first's
+_SCANNED_ROWS, _PERIODOGRAM_ROWS = 200, 2000
 
 
-def first_starts(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> list[Values]:
-    """The present values; the data's own scale; and lengthscales near the spacing of the points."""
-    scaled = at_data_scale(kernel, guide)
-    base = _distance_kernel(kernel)
-    if base is None:
-        return [{}, scaled]
-    x = select(kernel, x)
-    parameter = base.raw_lengthscale
-    lengths = _mean_to(typical_lengthscales(x, shared=parameter.shape[-1] == 1), parameter)
-    starts = [{}, scaled | {parameter: lengths}]
-    shrink = _SPACINGS * min(x.shape[-2], _FINEST_ROWS) ** (-1 / x.shape[-1])
-    if shrink < 0.5:
-        starts.append(scaled | {parameter: lengths * shrink})
-    return starts
+def starts_for(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> list[Values]:
+    """The present values, then the data's own scale, then any others that the data suggests."""
+    scaled = _at_data_scale(kernel, guide)
+    base = kernel.base_kernel if isinstance(kernel, kernels.ScaleKernel) else kernel
+    if type(base) not in _DISTANCE_KERNELS:
+        return [{}, scaled | _ladder(kernel, x, guide) | _periods(kernel, x, guide)]
+
+    x, parameter = select(kernel, x), base.raw_lengthscale
+    choices = [_typical_for(base, x)]
+    if (shrink := _shrink(x)) < 0.5:
+        choices.append(choices[0] * shrink)
+    if parameter.shape[-1] > 1 and parameter.requires_grad:
+        few = spread_rows(Data(x, guide.signal), _SCANNED_ROWS)
+        if (lengths := scans.fast_input(few.x, few.y, typical_lengthscales(x))) is not None:
+            choices.append(_mean_to(lengths, parameter))
+    return [{}, *(scaled | {parameter: lengths} for lengths in choices)]
 
 
-def at_data_scale(kernel: kernels.Kernel, guide: Guide) -> Values:
+def _at_data_scale(kernel: kernels.Kernel, guide: Guide) -> Values:
     """The guide's values, with the variance shared among the terms of a sum."""
     values = dict(guide.starts)
     terms = kernel.kernels if isinstance(kernel, kernels.AdditiveKernel) else [kernel]
@@ -46,59 +49,60 @@ def at_data_scale(kernel: kernels.Kernel, guide: Guide) -> Values:
     return values
 
 
-@torch.no_grad()
-def fast_input_starts(kernel: kernels.Kernel, x: Tensor, guide: Guide, signal: Tensor) -> list[Values]:
-    """A start that is fast in one input and slow in the rest, if such a function explains ``signal`` clearly better.
+def _ladder(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> Values:
+    """Values that make each term of a sum shorter and fainter than the last, as sums are usually written.
 
-    From a long lengthscale a fast wave looks like noise, and there is no gradient towards it. So each input in turn is
-    given a few short ones, under a plain RBF kernel whose evidence costs one factorisation.
+    Terms that start alike would all chase the same part of the data.
     """
-    base = _distance_kernel(kernel)
+    terms = [kernel]
+    if isinstance(kernel, kernels.AdditiveKernel):
+        terms, x = kernel.kernels, select(kernel, x)
+    values: Values = {}
+    for number, term in enumerate(terms):
+        rung = number / max(1, len(terms) - 1)
+        leaves = list(_leaves(term, x))
+        has_period = any(type(leaf) in _PERIODS for leaf, _ in leaves)  # then the others are its slow envelope
+        for leaf, active in leaves:
+            if type(leaf) not in _DISTANCE_KERNELS:
+                continue
+            shrink = 1.0 if has_period else min(_LEAST_SHRINK, _shrink(active)) ** rung
+            values[leaf.raw_lengthscale] = _typical_for(leaf, active) * shrink
+            if isinstance(term, kernels.ScaleKernel):
+                values[term.raw_outputscale] = _mean_to(guide.variance * _FAINTEST**rung, term.raw_outputscale)
+    return values
+
+
+def _periods(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> Values:
+    """The data's strongest period, for periodic kernels of one input. No gradient leads to it from afar."""
+    values: Values = {}
+    for leaf, active in _leaves(kernel, x):
+        if type(leaf) in _PERIODS and leaf.raw_period_length.requires_grad and active.shape[-1] == 1:
+            few = spread_rows(Data(active, guide.signal), _PERIODOGRAM_ROWS)
+            period = scans.strongest_period(few.x, few.y) * _PERIODS[type(leaf)]
+            values[leaf.raw_period_length] = _mean_to(period, leaf.raw_period_length)
+    return values
+
+
+def _leaves(kernel: kernels.Kernel, x: Tensor) -> Iterator[tuple[kernels.Kernel, Tensor]]:
+    """The kernels under any scales, sums and products, each with the columns that it reads."""
     x = select(kernel, x)
-    if base is None or base.raw_lengthscale.shape[-1] == 1 or not base.raw_lengthscale.requires_grad:
-        return []
-    n, dim = x.shape[-2:]
-    typical = typical_lengthscales(x)
-    slow = (x - x.mean(-2, keepdim=True)) / (_SLOW * typical)
-    # Shares of an input's deviation, by factors of 3 down to a few gaps between points.
-    shares = [3.0**-level for level in range(1, max(2, int(math.log(n / _SPACINGS, 3)) + 1))]
-    speed_ups = x.new_tensor([_SLOW * math.sqrt(dim) / share for share in shares])
-    axes = torch.arange(dim, device=x.device).repeat_interleave(len(shares))
-    speed_ups = speed_ups.repeat(dim)
-
-    batch_shape = torch.broadcast_shapes(x.shape[:-2], signal.shape[:-2])
-    distances = torch.cdist(slow, slow).square_().expand(*batch_shape, n, n)
-    residuals = (signal - signal.mean(-2, keepdim=True)) / spread(signal)
-    scores = []
-    length = chunk_length(32 * distances.numel(), x.device)
-    for some_axes, some_speed_ups in zip(axes.split(length), speed_ups.split(length), strict=True):
-        along = (slow.expand(*batch_shape, n, dim)[..., some_axes] * some_speed_ups).movedim(-1, 0)
-        scores.append(_screen((along[..., None] - along[..., None, :]).square_() + distances, residuals))
-    score, best = torch.cat(scores).max(0)
-    usual = torch.maximum(_screen(distances.clone(), residuals), _screen(distances * _SLOW**2, residuals))
-    promising = score > usual + _CLEAR_GAIN
-    if not promising.any():
-        return []
-
-    is_fast = torch.arange(dim, device=x.device) == axes[best][..., None, None]
-    lengths = _SLOW * typical / torch.where(is_fast, speed_ups[best][..., None, None], 1.0)
-    lengths = torch.where(promising[..., None, None], lengths, typical)  # the others in a batch repeat a start
-    return [at_data_scale(kernel, guide) | {base.raw_lengthscale: _mean_to(lengths, base.raw_lengthscale)}]
+    while isinstance(kernel, kernels.ScaleKernel):  # which selects its base's columns itself
+        kernel = kernel.base_kernel
+    if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
+        for part in kernel.kernels:
+            yield from _leaves(part, x)
+    else:
+        yield kernel, x
 
 
-def _screen(squared_distances: Tensor, residuals: Tensor) -> Tensor:
-    """The log evidence at the best signal variance, less a constant. The distances are overwritten."""
-    matrix = squared_distances.mul_(-0.5).clamp_(min=-40).exp_()  # denormal numbers are slow
-    matrix.diagonal(dim1=-2, dim2=-1).add_(_SCREEN_NOISE)
-    linalg.factor_(matrix)
-    n = residuals.shape[-2]
-    squares = linalg.whiten(matrix, residuals).square().sum(-2)
-    return -(n * squares.clamp(min=1e-300).log() + linalg.log_determinant(matrix)[..., None]).sum(-1) / 2
+def _typical_for(kernel: kernels.Kernel, x: Tensor) -> Tensor:
+    parameter = kernel.raw_lengthscale
+    return _mean_to(typical_lengthscales(x, shared=parameter.shape[-1] == 1), parameter)
 
 
-def _distance_kernel(kernel: kernels.Kernel) -> kernels.Kernel | None:
-    base = kernel.base_kernel if isinstance(kernel, kernels.ScaleKernel) else kernel
-    return base if type(base) in _DISTANCE_KERNELS else None
+def _shrink(x: Tensor) -> float:
+    """A lengthscale of a few gaps between points, as a share of the typical one."""
+    return float(scans.GAPS * min(x.shape[-2], _FINEST_ROWS) ** (-1 / x.shape[-1]))
 
 
 def _mean_to(values: Tensor, parameter: Tensor) -> Tensor:

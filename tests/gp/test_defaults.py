@@ -1,0 +1,105 @@
+"""What a fit finds when it is told nothing, and what it does with priors that it is given."""
+
+import gpytorch
+import numpy as np
+import pytest
+import statsmodels.datasets
+import torch
+from gpytorch import kernels as K
+from gpytorch import priors
+from torch.testing import assert_close
+
+from benchmarks import gp_defaults
+from tests.gp.kernels import data
+from torchlt.gp import GPRegression
+
+
+@pytest.mark.parametrize(
+    "name", ["Friedman, 40 rows of 30 inputs", "pure noise, 30 rows of 5 inputs", "a sine, 10 rows"]
+)
+def test_intervals_cover_on_few_rows(name):
+    _, covered = gp_defaults.judge(gp_defaults.ours, gp_defaults.PROBLEMS[name], seeds=range(3))
+    assert covered >= 0.85
+
+
+def test_data_with_no_noise_is_still_interpolated():
+    x, y, new, truth = gp_defaults.drawn(gp_defaults.branin, 60, 2, 0.0, seed=0)
+    assert np.std(GPRegression(x, y).fit().predict_mean(new).numpy() - truth) < 0.02 * truth.std()
+
+
+@pytest.mark.parametrize("own_kernel", [False, True])
+@pytest.mark.parametrize("seed", [2, 3])
+def test_finds_a_function_that_is_fast_in_one_input(seed, own_kernel, device):
+    random = np.random.default_rng(seed)
+    x = random.random((80, 4))
+    y = np.sin(25 * x[:, 0]) + x[:, 1] + 0.1 * random.standard_normal(80)
+    kernel = K.ScaleKernel(K.MaternKernel(ard_num_dims=4)) if own_kernel else None
+    model = GPRegression(torch.tensor(x, device=device), y, kernel=kernel).fit()
+    assert model.report.log_evidence > -5  # as noise, the wave leaves about −90
+
+
+def test_restarts_are_seeded_and_never_worse():
+    x, y = data(25)
+    models = [GPRegression(x, y, kernel=K.ScaleKernel(K.RBFKernel()) + K.RQKernel()) for _ in range(3)]
+    state = torch.get_rng_state()
+    plain, first, second = (model.fit(restarts=count).report for model, count in zip(models, (0, 2, 2), strict=True))
+    assert torch.get_rng_state().equal(state) and first.log_evidence == second.log_evidence >= plain.log_evidence
+    assert first.evaluations > plain.evaluations
+
+
+def test_a_composite_kernel_finds_the_seasons_from_gpytorchs_starting_values():
+    series = statsmodels.datasets.co2.load_pandas().data["co2"].resample("MS").mean().dropna()[-150:]
+    seasons = K.PeriodicKernel()
+    kernel = K.ScaleKernel(K.RBFKernel()) + K.ScaleKernel(K.RBFKernel() * seasons) + K.ScaleKernel(K.RBFKernel())
+    model = GPRegression(series.index, series, kernel=kernel).fit()
+    assert seasons.period_length.item() == pytest.approx(365.25, abs=1) and model.noise_variance < 0.1
+
+
+def test_each_column_has_its_own_noise(device):
+    x = 6 * torch.rand(200, dtype=torch.float64, device=device)
+    deviations = x.new_tensor([0.01, 0.5])
+    y = x.sin()[:, None] + deviations * torch.randn(200, 2, device=device)
+    assert_close(GPRegression(x, y).fit().noise_variance.sqrt(), deviations, rtol=0.25, atol=0)
+
+
+def test_a_given_noise_is_in_the_units_of_every_column():
+    x = torch.linspace(0, 6, 20, dtype=torch.float64)
+    y = x.sin()[:, None] * torch.tensor([1, 10])
+    for given in (0.01, [0.01] * 20, [0.01] * 2, torch.full_like(y, 0.01)):
+        model = GPRegression(x, y, noise_variance=given, fit_noise=False)
+        assert_close(model.leave_one_out().noise_variance, torch.full_like(y, 0.01))
+
+
+def test_a_mean_stays_inside_its_prior():
+    x, y = data(20)
+    mean = gpytorch.means.ConstantMean(constant_prior=priors.UniformPrior(1.0, 2.0))
+    model = GPRegression(x, 3 + 0.1 * y, mean=mean, kernel=K.RBFKernel()).fit()
+    assert model.report.converged and mean.constant.item() == pytest.approx(2, abs=1e-6) and mean.constant < 2
+
+
+@pytest.mark.parametrize(
+    ("prior", "closure"),
+    [
+        (priors.UniformPrior(0.1, 0.3), "lengthscale"),
+        (priors.UniformPrior(np.log(0.1), np.log(0.3), transform=torch.log), "lengthscale"),
+        (priors.UniformPrior(1 / 0.3, 10.0), lambda kernel: 1 / kernel.lengthscale),
+    ],
+)
+def test_a_prior_under_any_name_or_transform_equals_a_constraint(prior, closure):
+    x, y = data(30)
+    limited = K.RBFKernel(ard_num_dims=3, lengthscale_constraint=gpytorch.constraints.Interval(0.1, 0.3))
+    kernel = K.RBFKernel(ard_num_dims=3)
+    kernel.register_prior("belief", prior, closure)
+    ours, oracle = (GPRegression(x / 5, y, kernel=k).fit().report for k in (kernel, limited))
+    assert ours.converged and ours.log_evidence.item() == pytest.approx(oracle.log_evidence.item(), abs=0.02)
+
+
+def test_a_prior_on_several_parameters_holds_and_an_impossible_one_is_refused():
+    kernel = K.ScaleKernel(K.RBFKernel())
+    kernel.register_prior(
+        "product", priors.UniformPrior(50.0, 60.0), lambda k: k.outputscale * k.base_kernel.lengthscale
+    )
+    GPRegression(*data(20), kernel=kernel).fit()
+    assert 50 < kernel.outputscale * kernel.base_kernel.lengthscale < 60
+    with pytest.raises(ValueError, match="lengthscale_prior is above zero"):
+        GPRegression(*data(5), kernel=K.RBFKernel(lengthscale_prior=priors.UniformPrior(-2.0, -1.0))).fit()

@@ -1,0 +1,78 @@
+"""Looking in the data for fast waves. From a long lengthscale they pass for noise, and no gradient leads to them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchlt import linalg
+from torchlt._core.memory import chunk_length
+from torchlt.gp._data import spread
+
+GAPS = 3
+"""A short lengthscale spans this many gaps between points."""
+_NOISE = 0.05  # as a share of the signal
+_SLOW = 2.0  # times a typical lengthscale
+_CLEAR_GAIN = 2.0  # in nats
+_TREND_DEGREE = 3
+_FEWEST_CYCLES = 2
+_STEPS_TO_A_PEAK = 8  # frequencies tried within the width of one
+
+
+def fast_input(x: Tensor, signal: Tensor, typical: Tensor) -> Tensor | None:
+    """Lengthscales that are short in one input and long in the rest, if they explain ``signal`` clearly better.
+
+    Each input in turn is given a few short ones, under a plain RBF kernel whose evidence costs one factorisation.
+    In a batch, the problems that gain nothing get the ``typical`` ones.
+    """
+    n, dim = x.shape[-2:]
+    batch_shape = torch.broadcast_shapes(x.shape[:-2], signal.shape[:-2])
+    slow = ((x - x.mean(-2, keepdim=True)) / (_SLOW * typical)).expand(*batch_shape, n, dim)
+    distances = torch.cdist(slow, slow).square_()
+    residuals = (signal - signal.mean(-2, keepdim=True)) / spread(signal)
+
+    # A third of an input's deviation, a ninth, and so on down to a few gaps between points.
+    levels = max(1, int(math.log(n / GAPS, 3)))
+    speed_ups = _SLOW * math.sqrt(dim) * 3.0 ** torch.arange(1, levels + 1, device=x.device).repeat(dim)
+    axes = torch.arange(dim, device=x.device).repeat_interleave(levels)
+    length = chunk_length(32 * distances.numel(), x.device)
+    scores = []
+    for some_axes, some_speed_ups in zip(axes.split(length), speed_ups.split(length), strict=True):
+        along = (slow[..., some_axes] * some_speed_ups).movedim(-1, 0)
+        scores.append(_evidence((along[..., None] - along[..., None, :]).square_() + distances, residuals))
+    score, best = torch.cat(scores).max(0)
+    usual = _evidence(torch.stack([distances, distances * _SLOW**2]), residuals).amax(0)
+    gains = score > usual + _CLEAR_GAIN
+    if not gains.any():
+        return None
+
+    is_fast = torch.arange(dim, device=x.device) == axes[best][..., None, None]
+    lengths = _SLOW * typical / torch.where(is_fast, speed_ups[best][..., None, None], 1.0)
+    return torch.where(gains[..., None, None], lengths, typical)
+
+
+def _evidence(squared_distances: Tensor, residuals: Tensor) -> Tensor:
+    """The log evidence at the best signal variance, less a constant. The distances are overwritten."""
+    matrix = squared_distances.mul_(-0.5).clamp_(min=-40).exp_()  # denormal numbers are slow
+    matrix.diagonal(dim1=-2, dim2=-1).add_(_NOISE)
+    linalg.factor_(matrix)
+    log_squares = linalg.whiten(matrix, residuals).square().sum(-2).clamp(min=1e-300).log()
+    terms: Tensor = residuals.shape[-2] * log_squares + linalg.log_determinant(matrix)[..., None]
+    return -terms.sum(-1) / 2
+
+
+def strongest_period(x: Tensor, signal: Tensor) -> Tensor:
+    """The peak (..., 1, 1) of the periodogram of ``signal`` along one input, once a slow trend is taken out."""
+    low, high = x.aminmax(dim=-2, keepdim=True)
+    span = torch.where(high > low, high - low, 1.0)
+    places = (x - low) / span - 0.5
+    powers = places ** torch.arange(_TREND_DEGREE + 1, device=x.device)
+    residuals = (signal - powers @ (torch.linalg.pinv(powers) @ signal)) / spread(signal)
+
+    most_cycles = max(_FEWEST_CYCLES + 1, x.shape[-2] / 2)
+    cycles = torch.arange(_FEWEST_CYCLES, most_cycles, 1 / _STEPS_TO_A_PEAK, dtype=x.dtype, device=x.device)
+    strengths = []
+    for some in cycles.split(chunk_length(24 * x.numel(), x.device)):
+        angles = (2 * math.pi * places * some).mT
+        strengths.append(((angles.cos() @ residuals).square() + (angles.sin() @ residuals).square()).sum(-1))
+    return span / cycles[torch.cat(strengths, -1).argmax(-1)][..., None, None]
