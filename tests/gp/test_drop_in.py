@@ -253,6 +253,7 @@ SMOOTH = {
     "rational quadratic": lambda: plain_model(K.RQKernel()),
     "spectral": lambda: plain_model(K.SpectralMixtureKernel(1, ard_num_dims=3)),
     "linear": lambda: plain_model(K.LinearKernel()),
+    "product": lambda: plain_model(K.ScaleKernel(K.RBFKernel() + K.RQKernel()) * K.LinearKernel(active_dims=[1])),
     "tasks": lambda: task_model(8),
 }
 
@@ -275,6 +276,12 @@ def test_every_way_of_differentiating(make_model):
         torch.func.jacrev(torch.func.grad(function))(point),
     ):
         assert_close(hessian @ step, change, rtol=1e-4, atol=1e-11)
+
+
+def test_a_second_derivative_through_interpolation_is_an_error():
+    function, point = as_function(plain_model(K.GridInterpolationKernel(K.RQKernel(), 6, grid_bounds=[(-6, 6)] * 3)))
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.functional.hessian(function, point)
 
 
 def test_a_second_derivative_that_gpytorch_gets_wrong_is_an_error():

@@ -9,6 +9,7 @@ from gpytorch import kernels as K
 from gpytorch.likelihoods import GaussianLikelihood
 from torch.testing import assert_close
 
+from torchlt import gp
 from torchlt._core import memory
 from torchlt.gp._inference import low_rank
 from torchlt.gp._inference.base import NUDGE, Problem
@@ -165,3 +166,13 @@ def test_information(groups):
     expected = (changes.mT @ matrix.inverse() @ changes).sum(1) / 2
     expected[:, 2, 2] = matrix.inverse().sum((1, 2, 3))
     assert_close(LowRank().information(problem, nudge, 3), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_regression_on_more_rows_than_a_matrix_could_hold(monkeypatch):
+    monkeypatch.undo()
+    x = torch.randn(200_000, 3, dtype=torch.float64)
+    slopes = x.new_tensor([1.0, -2.0, 0.5])
+    model = gp.GPRegression(x, x @ slopes + 0.1 * torch.randn(len(x)), kernel=K.LinearKernel()).fit()
+    assert model.report.converged
+    assert_close(model.noise_variance.item(), 0.01, rtol=0.02, atol=0)
+    assert_close(model.predict(x[:5]).mean, x[:5] @ slopes, rtol=0, atol=0.005)

@@ -143,15 +143,16 @@ def _detaches(operator: Any) -> bool:
     return is_default or any(map(_detaches, operator._args))
 
 
-def _refuse_derivatives(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...] | None:
+def _refuse_derivatives(gradients: Sequence[Tensor | None], upstream: Sequence[Any]) -> tuple[Tensor | None, ...] | None:
     if not torch.is_grad_enabled():
         return None
-    return tuple(_Refusal.apply(g) if g is not None and g.requires_grad else g for g in gradients)
+    # A gradient may come with no graph at all. The upstream's leads back to the parameters.
+    return tuple(None if gradient is None else _Refusal.apply(gradient, *upstream) for gradient in gradients)
 
 
 class _Refusal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *upstream: Tensor | None) -> Tensor:
         return gradient.clone()
 
     @staticmethod
