@@ -8,6 +8,7 @@ import torch
 from gpytorch import kernels as K
 from gpytorch import likelihoods, priors
 from gpytorch.distributions import MultitaskMultivariateNormal
+from linear_operator.operators import LowRankRootLinearOperator
 from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch.testing import assert_close
@@ -164,11 +165,15 @@ class Independent(Model):
         return MultitaskMultivariateNormal.from_batch_mvn(super().forward(x))
 
 
+def sines(a, b):
+    return LowRankRootLinearOperator(a.sin()) if torch.equal(a, b) else a.sin() @ b.sin().mT
+
+
 LOW_RANK = {
     "inducing points": sparse_model,
     "linear": lambda n: plain_model(K.ScaleKernel(K.LinearKernel()), n),
     "random features": lambda n: plain_model(K.ScaleKernel(K.RFFKernel(4, 3)) + K.LinearKernel(), n),
-    "a user's": lambda n: plain_model(Written(lambda a, b: K.LinearKernel().forward(a.sin(), b.sin())), n),
+    "a user's": lambda n: plain_model(Written(lambda a, b: sines(a, b)), n),
 }
 
 

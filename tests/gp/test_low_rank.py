@@ -14,6 +14,7 @@ from torchlt._core import memory
 from torchlt.gp._inference import low_rank
 from torchlt.gp._inference.base import NUDGE, Problem
 from torchlt.gp._inference.low_rank import LowRank
+from torchlt.gp._kernels.low_rank import features_of
 
 PAIR = torch.Size([2])
 
@@ -176,3 +177,26 @@ def test_regression_on_more_rows_than_a_matrix_could_hold(monkeypatch):
     assert model.report.converged
     assert_close(model.noise_variance.item(), 0.01, rtol=0.02, atol=0)
     assert_close(model.predict(x[:5]).mean, x[:5] @ slopes, rtol=0, atol=0.005)
+
+
+@pytest.mark.parametrize("base", [K.RBFKernel, K.MaternKernel])
+def test_second_derivatives_of_predictions(base):
+    x = points(30)
+    model = gp.GPRegression(x, x[:, 1].sin(), kernel=inducing(base()))
+
+    def total(new):
+        prediction = model.predict(new[None])
+        return (prediction.mean + prediction.variance).sum()
+
+    slope = torch.func.grad(total)
+    step = 1e-5 * x[1]
+    change = (slope(x[0] + step) - slope(x[0] - step)) / 2
+    assert_close(torch.func.jacrev(slope)(x[0]) @ step, change, rtol=1e-5, atol=1e-12)
+
+
+def test_crowded_inducing_points_give_the_same_features_with_and_without_gradients():
+    kernel = K.InducingPointKernel(K.RBFKernel(), torch.linspace(-1, 1, 13), GaussianLikelihood()).double()
+    x = torch.linspace(-3, 3, 50, dtype=torch.float64)[:, None]
+    with torch.no_grad():
+        expected = features_of(kernel, x).root
+    assert_close(features_of(kernel, x).root, expected)

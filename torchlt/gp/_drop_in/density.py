@@ -20,9 +20,9 @@ from torch import Tensor
 from torchlt import linalg
 from torchlt.gp._drop_in import derivatives, kronecker, structure
 from torchlt.gp._inference import dense
+from torchlt.gp._kernels.calls import replica
 from torchlt.gp._kernels.covariance import select
 from torchlt.gp._kernels.low_rank import Features, features_of
-from torchlt.gp._kernels.parameters import at_parameters
 from torchlt.gp._kernels.stationary import covariance_of
 
 _MOST_FOR_PLAIN = 128**2  # entries of the covariance; up to here a quick route costs more to set up than it saves
@@ -82,22 +82,21 @@ def _of_known_kernel(call: LazyEvaluatedKernelTensor, noise: Tensor, residuals: 
 
 def _of_closed_form(call: LazyEvaluatedKernelTensor, noise: Tensor, residuals: Tensor) -> Tensor:
     """In float64, a tile at a time."""
-    kernel = call.kernel
-    parameters = dict(kernel.named_parameters())
+    kernel = replica(call.kernel, {})  # the user's may hold other parameters by the backward pass
+    parameters = list(kernel.parameters())
 
-    def at(function: Any, x: Tensor, values: tuple[Tensor, ...]) -> Any:
-        named = {name: value.double() for name, value in zip(parameters, values, strict=True)}
-        return at_parameters(function, kernel, named, x.double())
+    def kernel_at(values: tuple[Tensor, ...]) -> kernels.Kernel:
+        return replica(kernel, {old: new.double() for old, new in zip(parameters, values, strict=True)})
 
     def quick(residuals: Tensor, x: Tensor, noise: Tensor, *values: Tensor) -> Tensor | None:
-        covariance = at(covariance_of, x, values)
+        covariance = covariance_of(kernel_at(values), x.double())
         value, jitter = dense.log_density(covariance, noise.double(), residuals.double()[..., None], strict=False)
         return None if jitter.any() else value
 
     def plain(residuals: Tensor, x: Tensor, noise: Tensor, *values: Tensor) -> Tensor:
-        return _of_matrix(at(_plain_matrix, x, values) + torch.diag_embed(noise), residuals)
+        return _of_matrix(_plain_matrix(kernel_at(values), x.double()) + torch.diag_embed(noise), residuals)
 
-    value = _by_size(quick, plain, [residuals, call.x1, noise, *parameters.values()])
+    value = _by_size(quick, plain, [residuals, call.x1, noise, *parameters])
     return value.to(torch.promote_types(noise.dtype, residuals.dtype))
 
 
@@ -148,7 +147,7 @@ def _by_size(quick: Callable[..., Tensor | None], plain: derivatives.Plain, inpu
 
 
 def _of_matrix(matrix: Tensor, residuals: Tensor) -> Tensor:
-    if derivatives.is_transformed():
+    if derivatives.needs_plain_forward():
         return _plain(matrix, residuals)
     dtype = torch.promote_types(matrix.dtype, residuals.dtype)
     value: Tensor = _OfMatrix.apply(matrix.to(dtype), residuals.to(dtype))

@@ -9,6 +9,7 @@ import torch
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
+from torchlt._core.autograd import in_transform
 from torchlt.gp._drop_in.structure import exactly
 
 Plain = Callable[..., Tensor]
@@ -21,18 +22,14 @@ _FIRST_ORDER_NODES = {
 }
 
 
-def is_transformed() -> bool:
+def needs_plain_forward() -> bool:
     """Whether torch.func, forward mode or a tracer is at work. None of them can follow a hand-written backward."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or gpytorch.settings.trace_mode.on()
-    )
+    return in_transform() or torch.autograd.forward_ad._current_level >= 0 or gpytorch.settings.trace_mode.on()
 
 
 def needs_plain_backward(upstream: Tensor) -> bool:
     """Whether this backward pass builds a graph, or is vectorised."""
-    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream) or is_transformed()
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream) or needs_plain_forward()
 
 
 def plain_gradients(plain: Plain, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor | None]:
@@ -46,7 +43,7 @@ def plain_gradients(plain: Plain, inputs: Sequence[Tensor], upstream: Tensor) ->
 
 def quickly(quick: Callable[..., Tensor | None], plain: Plain, inputs: Sequence[Tensor]) -> Tensor:
     """``plain(*inputs)``, by a function that has its value and first derivatives, or declines by giving ``None``."""
-    if is_transformed():
+    if needs_plain_forward():
         return plain(*inputs)
     leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
     value = quick(*leaves)
@@ -84,7 +81,7 @@ def _gradients(value: Tensor, inputs: Sequence[Tensor], upstream: Tensor, builds
 
 def guarded(value: Tensor) -> Tensor:
     """The value, such that a second derivative through a first-order part of gpytorch is an error."""
-    if is_transformed() or not value.requires_grad:
+    if needs_plain_forward() or not value.requires_grad:
         return value
     result: Tensor = _Guard.apply(value)
     return result
@@ -143,7 +140,9 @@ def _detaches(operator: Any) -> bool:
     return is_default or any(map(_detaches, operator._args))
 
 
-def _refuse_derivatives(gradients: Sequence[Tensor | None], upstream: Sequence[Any]) -> tuple[Tensor | None, ...] | None:
+def _refuse_derivatives(
+    gradients: Sequence[Tensor | None], upstream: Sequence[Any]
+) -> tuple[Tensor | None, ...] | None:
     if not torch.is_grad_enabled():
         return None
     # A gradient may come with no graph at all. The upstream's leads back to the parameters.

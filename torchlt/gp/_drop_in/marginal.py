@@ -70,6 +70,6 @@ def _check_target(target: Tensor, distribution: Any, may_be_missing: bool) -> No
     is_column = n > 1 and target.shape[-2:] == (n, 1) and shape[-2:] != (n, n)
     if is_column or any(a != b and 1 not in (a, b) for a, b in zip(target.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"target of shape {tuple(target.shape)} does not suit the model's {tuple(shape)}; reshape it")
-    if not may_be_missing and not derivatives.is_transformed():
+    if not may_be_missing and not derivatives.needs_plain_forward():
         rows = torch.atleast_2d(target.detach())
         require_finite(rows, "target", -len(distribution.event_shape))

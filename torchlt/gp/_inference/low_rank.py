@@ -18,11 +18,12 @@ from torchlt._core import memory
 from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._inference.base import NUDGE, Inference, Moments, Nudge, Posterior, Problem
 from torchlt.gp._inference.dense import NotPositiveDefinite
+from torchlt.gp._kernels.calls import replica
 from torchlt.gp._kernels.low_rank import ROWS_PER_FEATURE, Features, features_of, rank_of
-from torchlt.gp._kernels.parameters import at_parameters
 
 _JITTER = torch.finfo(torch.float64).eps ** 0.75  # the first that a dense matrix gets
 _MOST_FOR_PRODUCTS = 1e9  # the sum of squares up to which the normal equations lose under 1e-6 nats
+_MOST_FOR_INFORMATION = 16  # coordinates; each costs a pass over the rows
 _FEWEST_ROWS = 512  # in a block
 _TEMPORARIES = 4  # of a block's size
 
@@ -145,10 +146,9 @@ def _ungrouped(values: Tensor) -> Tensor:
 
 
 class _Rows(NamedTuple):
-    """A problem in blocks. It holds the kernel's parameters itself, since they may be swapped before a later pass."""
+    """A problem in blocks."""
 
     kernel: Kernel
-    parameters: dict[str, Tensor]
     length: int
     x: Tensor
     noise: Tensor
@@ -162,13 +162,16 @@ class _Rows(NamedTuple):
         residuals = (problem.y - problem.mean).unflatten(-1, (groups, -1)).movedim(-2, -3)
         row_bytes = _point_bytes(problem) * problem.batch_shape.numel()
         length = max(_FEWEST_ROWS, memory.chunk_length(row_bytes, problem.x.device))
-        return cls(problem.kernel, dict(problem.kernel.named_parameters()), length, problem.x, noise, residuals)
+        return cls(problem.kernel, length, problem.x, noise, residuals)
+
+    def with_parameters(self, values: Iterable[Tensor]) -> "_Rows":
+        return self._replace(kernel=replica(self.kernel, dict(zip(self.kernel.parameters(), values, strict=True))))
 
     def slices(self) -> list[slice]:
         return [slice(first, first + self.length) for first in range(0, max(1, self.x.shape[-2]), self.length)]
 
     def block_of(self, x: Tensor, noise: Tensor, residuals: Tensor) -> Block:
-        return Block.of(at_parameters(features_of, self.kernel, self.parameters, x), noise, residuals)
+        return Block.of(features_of(self.kernel, x), noise, residuals)
 
     def data(self, rows: slice) -> list[Tensor]:
         return [whole[..., rows, :] for whole in (self.x, self.noise, self.residuals)]
@@ -188,7 +191,7 @@ class _LogEvidence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: _Rows, strict: bool, *inputs: Tensor) -> Tensor:
         weights = solve(rows.blocks, strict)
-        ctx.rows = rows
+        ctx.rows = rows.with_parameters(inputs[3:])  # the kernel may hold others by the backward pass
         ctx.weights = weights
         ctx.save_for_backward(*inputs)
         return weights.log_evidence.clone()
@@ -200,7 +203,7 @@ class _LogEvidence(torch.autograd.Function):
         pairs = list(zip(ctx.saved_tensors, wanted, strict=True))
         totals = [torch.zeros_like(tensor) if want else None for tensor, want in pairs]
         parameters = [tensor.detach().requires_grad_(want) for tensor, want in pairs[3:]]
-        rows = ctx.rows._replace(parameters=dict(zip(ctx.rows.parameters, parameters, strict=True)))
+        rows = ctx.rows.with_parameters(parameters)
         for part in rows.slices():
             data = [values.detach().requires_grad_(want) for values, want in zip(rows.data(part), wanted, strict=False)]
             with torch.enable_grad():
@@ -249,7 +252,7 @@ class LowRank(Inference):
 
     def log_evidence(self, problem: Problem, strict: bool = True) -> Tensor:
         rows = _Rows.of(problem)
-        inputs = [rows.x, rows.noise, rows.residuals, *rows.parameters.values()]
+        inputs = [rows.x, rows.noise, rows.residuals, *problem.kernel.parameters()]
         try:
             value: Tensor = _LogEvidence.apply(rows, strict, *inputs)
         except (NotPSDError, NanError):  # among inducing points
@@ -265,11 +268,14 @@ class LowRank(Inference):
     @torch.no_grad()
     def information(self, problem: Problem, nudge: Nudge, count: int) -> Tensor | None:
         """The average information ½(∂K α)ᵀK⁻¹(∂K α) + ∂μᵀK⁻¹∂μ, with the derivatives by differences."""
+        if count > _MOST_FOR_INFORMATION:
+            return None
         rows = _Rows.of(problem)
-        # Nudges change parameters in place, and the noise may be a view of one.
-        rows = rows._replace(parameters={k: v.clone() for k, v in rows.parameters.items()}, noise=rows.noise.clone())
         try:
             weights = solve(rows.blocks, strict=False)
+            # Nudges change parameters in place, and the noise may be a view of one.
+            rows = rows.with_parameters(parameter.clone() for parameter in problem.kernel.parameters())
+            rows = rows._replace(noise=rows.noise.clone())
             alpha = torch.cat(
                 [(b.residuals - b.root @ weights.mean) / b.diagonal(weights.jitter) for b in rows.blocks()], -2
             )

@@ -14,7 +14,8 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt.gp._kernels.calls import is_altered
+from torchlt._elementwise import is_eager
+from torchlt.gp._kernels.calls import can_be_replicated, is_altered, smooth_replica
 from torchlt.gp._kernels.covariance import can_be_tiled, select
 
 ROWS_PER_FEATURE = 2
@@ -84,7 +85,9 @@ def features_of(kernel: kernels.Kernel, x: Tensor) -> Features:
 
 
 def _is_pointwise(kernel: kernels.Kernel, x: Tensor) -> bool:
-    return kernel.num_outputs_per_input(x, x) == 1 and can_be_tiled(kernel, select(kernel, x))
+    if kernel.num_outputs_per_input(x, x) != 1 or not can_be_replicated(kernel):
+        return False
+    return can_be_tiled(kernel, select(kernel, x))
 
 
 def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
@@ -140,12 +143,27 @@ def _inducing(kernel: Any, x: Tensor) -> Features:
     batch_shape = torch.broadcast_shapes(x.shape[:-2], kernel.inducing_points.shape[:-2], base.batch_shape)
     x = x.expand(*batch_shape, -1, -1)
     points = kernel.inducing_points
-    lower = psd_safe_cholesky(base(points, points).to_dense())
-    cross = base(points.expand(*batch_shape, -1, -1), x).to_dense()
-    features = Features.of(linalg.whiten(lower, cross).mT)
-    if gpytorch.settings.sgpr_diagonal_correction.off():
-        return features
-    return features._replace(own=(base(x, x, diag=True) - features.shared).clamp(min=0))
+    lower = psd_safe_cholesky(_among(base, points))
+    is_differentiated = (x.requires_grad and torch.is_grad_enabled()) or not is_eager([x])
+    if is_differentiated:
+        base = smooth_replica(base)
+    with gpytorch.settings.trace_mode(is_differentiated):
+        features = Features.of(linalg.whiten(lower, base(points.expand(*batch_shape, -1, -1), x).to_dense()).mT)
+        if gpytorch.settings.sgpr_diagonal_correction.off():
+            return features
+        return features._replace(own=(base(x, x, diag=True) - features.shared).clamp(min=0))
+
+
+def _among(base: kernels.Kernel, points: Tensor) -> Tensor:
+    """The same bits at each call. gpytorch rounds otherwise when it records gradients, and a matrix that is nearly
+    singular would then give other features."""
+    with gpytorch.settings.trace_mode():
+        with torch.no_grad():
+            matrix: Tensor = base(points.detach()).to_dense()
+        if torch.is_grad_enabled():
+            recorded = base(points).to_dense()
+            matrix = matrix + (recorded - recorded.detach())
+    return matrix
 
 
 _FEATURES: dict[type, Callable[[Any, Tensor], Features]] = {
