@@ -10,7 +10,7 @@ from gpytorch import kernels
 from torch import Tensor
 
 from torchlt._elementwise import is_eager
-from torchlt.gp._kernels.covariance import Covariance, some_blocks
+from torchlt.gp._kernels.covariance import Covariance, even_slices, some_blocks
 from torchlt.gp._kernels.factors import Factor, Radial, Slope, Tile
 from torchlt.gp._kernels.formula import Formula, Term
 from torchlt.gp._kernels.spaces import Distances, takes_all_differences
@@ -24,7 +24,7 @@ Features = Mapping[int, Tensor]
 class ClosedForm(Covariance):
     """Its inputs are those of a `Formula`. It never looks at the kernel again."""
 
-    tile_size = 2**16
+    tile_size = 2**18
 
     def __init__(self, kernel: kernels.Kernel, x: Tensor) -> None:
         formula = Formula(kernel, x)
@@ -37,11 +37,9 @@ class ClosedForm(Covariance):
         self._all_values = self.values  # a part decides as the whole does, so that it is decided once
         self._expansions: dict[int, bool] = {}
 
-    def tiles(self, rows: slice) -> Iterator[slice]:
+    def tiles(self, rows: slice) -> list[slice]:
         """The diagonal block is nothing special here, so it joins the columns before it."""
-        count = math.ceil(rows.stop / self.tile_width(rows))
-        width = math.ceil(rows.stop / count)
-        return (slice(first, min(first + width, rows.stop)) for first in range(0, rows.stop, width))
+        return even_slices(0, rows.stop, self.tile_width(rows))
 
     def part(self, blocks: slice) -> Self:
         part = copy.copy(self)
@@ -158,10 +156,9 @@ class ClosedForm(Covariance):
         if count <= step:
             yield slice(None), tile
             return
-        for start in range(0, count, step):
-            rows = slice(start, min(start + step, count))
+        for rows in even_slices(0, count, step):
             first = {index: features[..., rows, :] for index, features in tile.first.items()}
-            yield rows, self._tile(first, tile.second, (*batch, rows.stop - start, width), tile.expands, tile.wanted)
+            yield rows, self._tile(first, tile.second, (*batch, rows.stop - rows.start, width), tile.expands, tile.wanted)
 
     def _training_tile(self, rows: slice, columns: slice, wanted: Sequence[bool] = ()) -> Tile:
         first = {index: self.values[index][..., rows, :] for index in self.spaces}
@@ -289,7 +286,7 @@ def _weighted_sum(upstream: Tensor, slope: Slope) -> Tensor:
     """Σ upstream ⊙ slope for each matrix, as (..., 1, 1)."""
     if upstream.ndim == 2:
         return (torch.dot(upstream.flatten(), slope.matrix.flatten()) * slope.coefficient).view(1, 1)
-    return (upstream * slope.matrix).sum((-2, -1), keepdim=True) * slope.coefficient
+    return (upstream.flatten(-2)[..., None, :] @ slope.matrix.flatten(-2)[..., None]) * slope.coefficient
 
 
 def _monomials(features: Tensor, tangents: Sequence[Tensor]) -> Tensor:

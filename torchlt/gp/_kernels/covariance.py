@@ -1,10 +1,12 @@
 """A kernel on the training inputs, evaluated a tile at a time so that no n × n temporary exists."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -24,6 +26,7 @@ RowBlocks = Iterable[tuple[slice, Tensor]]
 _WHOLE_SET_KERNELS = (kernels.InducingPointKernel, kernels.GridKernel)
 _CARD_TILE_SIZE = 2**25
 _NARROWEST_TILE = 128
+_NARROWEST_BAND = 32
 _PROBED_POINTS = 12
 
 
@@ -65,7 +68,7 @@ class Covariance(ABC):
     def tile_width(self, rows: slice) -> int:
         return max(_NARROWEST_TILE, self.tile_entries // max(1, (rows.stop - rows.start) * self.batch_shape.numel()))
 
-    def tiles(self, rows: slice) -> Iterator[slice]:
+    def tiles(self, rows: slice) -> Iterable[slice]:
         """The columns of a block of rows: those before the diagonal in pieces, then the diagonal block."""
         width = self.tile_width(rows)
         yield from (slice(first, min(first + width, rows.start)) for first in range(0, rows.start, width))
@@ -82,25 +85,33 @@ class Covariance(ABC):
     def totals_of_part(self, totals: Sequence[Tensor | None], blocks: slice) -> Sequence[Tensor | None]:
         raise NotImplementedError
 
-    def _parts(self, rows: slice) -> Iterator[tuple[slice | None, Self]]:
-        """A batch is cut before its rows are, so that a tile is a few long runs of memory."""
-        entries = self.batch_shape.numel() * (rows.stop - rows.start) * rows.stop
+    def _parts(self, rows: slice) -> Iterator[tuple[slice, slice | None, Self]]:
+        """A block of rows in bands, each for some of the batch.
+
+        A large batch makes narrow bands worth their calls, and they skip most of what lies above the diagonal.
+        """
         count = self.batch_shape[-1] if self.batch_shape else 1
-        if count <= 1 or entries <= self.tile_entries or not self.splits_batch():
-            yield None, self
+        size = self.batch_shape.numel()
+        if count <= 1 or size * (rows.stop - rows.start) * rows.stop <= self.tile_entries or not self.splits_batch():
+            yield rows, None, self
             return
-        step = max(1, count * self.tile_entries // entries)
-        for first in range(0, count, step):
-            blocks = slice(first, min(first + step, count))
-            yield blocks, self.part(blocks)
+        height = max(_NARROWEST_BAND, math.isqrt(self.tile_entries // size))
+        for band in even_slices(rows.start, rows.stop, height):
+            entries = size * (band.stop - band.start) * band.stop
+            for blocks in even_slices(0, count, max(1, count * self.tile_entries // entries)):
+                yield band, blocks, self.part(blocks)
 
     @torch.no_grad()
     def fill_(self, matrix: Tensor) -> None:
         """Write the lower triangle and the diagonal blocks."""
         for rows in linalg.row_blocks(self.n, matrix.device):
-            for blocks, part in self._parts(rows):
-                for columns in part.tiles(rows):
-                    part.write_tile_(some_blocks(matrix, blocks)[..., rows, columns], rows, columns)
+            for band, blocks, part in self._parts(rows):
+                own = some_blocks(matrix, blocks)
+                for columns in part.tiles(band):
+                    part.write_tile_(own[..., band, columns], band, columns)
+                if band.start > rows.start:
+                    earlier = slice(rows.start, band.start)
+                    own[..., earlier, band] = own[..., band, earlier].mT
 
     def times(self, right: Tensor) -> Tensor:
         """The product with (..., n, k)."""
@@ -121,15 +132,15 @@ class Covariance(ABC):
             for index, right in rights.items()
         }
         for rows in linalg.row_blocks(self.n, self.x.device):
-            for blocks, part in self._parts(rows):
-                for columns in part.tiles(rows):
-                    mirrored = _before_diagonal(rows, columns)
-                    for index, tile, coefficient in tiles_at(part, rows, columns):
+            for band, blocks, part in self._parts(rows):
+                for columns in part.tiles(band):
+                    mirrored = _before_diagonal(band, columns)
+                    for index, tile, coefficient in tiles_at(part, band, columns):
                         right = some_blocks(rights[index], blocks)
                         result = some_blocks(results[index], blocks)
-                        result[..., rows, :].add_(coefficient * (tile @ right[..., columns, :]))
+                        result[..., band, :].add_(coefficient * (tile @ right[..., columns, :]))
                         if mirrored:
-                            above = right[..., rows, :].mT @ tile[..., :mirrored]
+                            above = right[..., band, :].mT @ tile[..., :mirrored]
                             result.narrow(-2, columns.start, mirrored).add_(coefficient * above.mT)
         return results
 
@@ -141,14 +152,21 @@ class Covariance(ABC):
             if not any(wanted):
                 continue
             block = block.sum_to_size(*self.batch_shape, *block.shape[-2:])
-            counts = block.new_ones(block.shape[-1])
-            counts[: rows.start].fill_(2)  # these entries stand for their mirror images too
-            for blocks, part in self._parts(rows):
+            for band, blocks, part in self._parts(rows):
                 own_totals = totals if blocks is None else self.totals_of_part(totals, blocks)
-                for columns in part.tiles(rows):
-                    weights = some_blocks(block, blocks)[..., columns] * counts[columns]
-                    part.add_gradients(rows, columns, weights, own_totals)
+                own = some_blocks(block, blocks).narrow(-2, band.start - rows.start, band.stop - band.start)
+                for columns in part.tiles(band):
+                    counts = block.new_ones(columns.stop - columns.start)
+                    counts[: _before_diagonal(band, columns)].fill_(2)  # these stand for their mirror images too
+                    part.add_gradients(band, columns, own[..., columns] * counts, own_totals)
         return totals
+
+
+def even_slices(start: int, stop: int, longest: int) -> list[slice]:
+    """As few as cover the range, of about one length."""
+    count = max(1, math.ceil((stop - start) / longest))
+    edges = [start + (stop - start) * number // count for number in range(count + 1)]
+    return [slice(*pair) for pair in pairwise(edges)]
 
 
 def some_blocks(matrices: Tensor, blocks: slice | None) -> Tensor:

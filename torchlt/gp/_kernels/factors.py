@@ -43,7 +43,7 @@ class Tile:
     _pairs: dict[int, Tensor] = field(default_factory=dict)
 
     def pairs(self, index: int) -> Tensor:
-        """A space's squared distances or inner products. Factors share them, and so must not change them."""
+        """A space's squared distances or inner products. Factors that share the space must not change them."""
         if index not in self._pairs:
             first, second = self.first[index], self.second[index]
             expands = not fuses(first, second) and self.expands(index)
@@ -111,13 +111,13 @@ class Radial(Factor):
     def squares(self, pairs: Tensor, values: Sequence[Tensor]) -> Tensor:
         return pairs if self.rate is None else pairs * values[self.rate]
 
-    def _rate(self, tile: Tile) -> Tensor | float:
-        return 1.0 if self.rate is None else tile.values[self.rate]
-
-    def _distances(self, tile: Tile) -> Tensor:
+    def _own_squares(self, tile: Tile, multiple: Tensor | float | None = None) -> Tensor:
+        """multiple · rate · squared distance, which may be overwritten: without a rate, the space is not shared."""
+        pairs = tile.pairs(self.space)
         if self.rate is None:
-            return tile.pairs(self.space).sqrt()
-        return self.squares(tile.pairs(self.space), tile.values).sqrt_()
+            return pairs if multiple is None else pairs.mul_(multiple)
+        rate = tile.values[self.rate]
+        return pairs * (rate if multiple is None else multiple * rate)
 
     def _needs_slope(self, tile: Tile) -> bool:
         return tile.wanted[self.space] or (self.rate is not None and tile.wanted[self.rate])
@@ -126,7 +126,8 @@ class Radial(Factor):
         """From the derivative in rate · squared distance."""
         slopes = []
         if tile.wanted[self.space]:
-            slopes.append(Slope(self.space, matrix, coefficient * self._rate(tile)))
+            rate = 1.0 if self.rate is None else tile.values[self.rate]
+            slopes.append(Slope(self.space, matrix, coefficient * rate))
         if self.rate is not None and tile.wanted[self.rate]:
             slopes.append(Slope(self.rate, matrix * tile.pairs(self.space), coefficient))
         return slopes
@@ -151,9 +152,9 @@ class Matern(Radial):
             value, slope = profile_between(first, second, self.order, with_slope)
             return value, self._slopes(tile, slope, -1.0)
         if self.order == RBF:
-            value = (tile.pairs(self.space) * -self._rate(tile)).clamp_(min=-_MOST_DECAY).exp_()
+            value = self._own_squares(tile, -1.0).clamp_(min=-_MOST_DECAY).exp_()
             return value, self._slopes(tile, value, -1.0)
-        distance = self._distances(tile).clamp_(max=_MOST_DECAY)
+        distance = self._own_squares(tile).sqrt_().clamp_(max=_MOST_DECAY)
         decay = distance.neg().exp_()
         if self.order == 1:
             if not with_slope:
@@ -180,12 +181,13 @@ class RationalQuadratic(Radial):
 
     def on(self, tile: Tile) -> tuple[Tensor, list[Slope]]:
         alpha = tile.values[self.alpha]
-        ratio = tile.pairs(self.space) * (self._rate(tile) / alpha)
+        ratio = self._own_squares(tile, alpha.reciprocal())
         logarithm = ratio.log1p()
         value = (logarithm * -alpha).clamp_(min=-_MOST_DECAY).exp_()
         if not (self._needs_slope(tile) or tile.wanted[self.alpha]):
             return value, []
-        slope = value / (1 + ratio)
+        slope = ratio + 1
+        torch.div(value, slope, out=slope)
         slopes = self._slopes(tile, slope, -1.0)
         if tile.wanted[self.alpha]:
             slopes.append(Slope(self.alpha, ratio.mul_(slope).addcmul_(value, logarithm, value=-1), 1.0))
@@ -201,7 +203,7 @@ class Cosine(Radial):
     """cos r."""
 
     def on(self, tile: Tile) -> tuple[Tensor, list[Slope]]:
-        distance = self._distances(tile)
+        distance = self._own_squares(tile).sqrt_()
         if not self._needs_slope(tile):
             return distance.cos_(), []
         distance.clamp_(min=math.sqrt(torch.finfo(distance.dtype).tiny))
