@@ -158,7 +158,10 @@ class ClosedForm(Covariance):
             return
         for rows in even_slices(0, count, step):
             first = {index: features[..., rows, :] for index, features in tile.first.items()}
-            yield rows, self._tile(first, tile.second, (*batch, rows.stop - rows.start, width), tile.expands, tile.wanted)
+            yield (
+                rows,
+                self._tile(first, tile.second, (*batch, rows.stop - rows.start, width), tile.expands, tile.wanted),
+            )
 
     def _training_tile(self, rows: slice, columns: slice, wanted: Sequence[bool] = ()) -> Tile:
         first = {index: self.values[index][..., rows, :] for index in self.spaces}

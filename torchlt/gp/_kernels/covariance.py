@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
@@ -28,6 +28,8 @@ _CARD_TILE_SIZE = 2**25
 _NARROWEST_TILE = 128
 _NARROWEST_BAND = 32
 _PROBED_POINTS = 12
+_KEPT_GRAPH_BYTES = 2**26
+_TILE_GRAPH_BYTES = 2**23
 
 
 class Covariance(ABC):
@@ -182,7 +184,7 @@ def _before_diagonal(rows: slice, columns: slice) -> int:
 
 
 class General(Covariance):
-    """Any kernel whose entries depend on their two points alone. Each tile is evaluated again for gradients.
+    """Any kernel whose entries depend on their two points alone. For gradients, a tile is evaluated again or has been kept.
 
     It holds copies of the parameters, since by the backward pass the kernel may have others.
     """
@@ -194,6 +196,24 @@ class General(Covariance):
         self.copies = {parameter: parameter.detach().clone() for parameter in kernel.parameters()}
         self.inputs = [x, *self.copies]
         self.kernel = replica(kernel, self.copies)
+        self._graphs: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        self._graph_entries = 0
+        self._first_block = 0
+
+    def keep_graphs(self) -> None:
+        """Have `fill_` keep as many tiles' graphs as fit in a little memory, since gradients are likely to follow."""
+        few = slice(_NARROWEST_BAND)
+        sizes = {}
+
+        def measure(saved: Tensor) -> Tensor:
+            sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(measure, lambda saved: saved):
+            tile = self._with_graph(few, few)[0]
+        entry_bytes = tile.element_size() + sum(sizes.values()) // tile.numel()
+        self._graph_entries = _KEPT_GRAPH_BYTES // entry_bytes
+        self.tile_size = min(self.tile_size, _TILE_GRAPH_BYTES // entry_bytes)
 
     def has_other_inputs(self) -> bool:
         """Whether it uses a tensor that needs gradients and is not among `inputs`, as from a network in a closure."""
@@ -211,6 +231,7 @@ class General(Covariance):
         part = copy.copy(self)
         part.x = some_blocks(self.x, blocks)
         part.batch_shape = part.x.shape[:-2]
+        part._first_block = blocks.start
         return part
 
     def totals_of_part(self, totals: Sequence[Tensor | None], blocks: slice) -> Sequence[Tensor | None]:
@@ -219,16 +240,33 @@ class General(Covariance):
     def tile(self, rows: slice, columns: slice) -> Tensor:
         return evaluate(self.kernel, self.x[..., rows, :], self.x[..., columns, :])
 
+    def write_tile_(self, out: Tensor, rows: slice, columns: slice) -> None:
+        if out.numel() + sum(tile.numel() for tile, _ in self._graphs.values()) > self._graph_entries:
+            out.copy_(self.tile(rows, columns))
+            return
+        tile, x = self._with_graph(rows, columns)
+        self._graphs[self._place(rows, columns)] = (tile, x)
+        out.copy_(tile)
+
     def add_gradients(self, rows: slice, columns: slice, upstream: Tensor, totals: Sequence[Tensor | None]) -> None:
-        x = self.x.detach()
+        tile, x = self._graphs.pop(self._place(rows, columns), None) or self._with_graph(rows, columns)
         pairs = zip([x, *self.copies.values()], totals, strict=True)
         wanted = {leaf: total for leaf, total in pairs if total is not None}
-        with _requiring_gradients(wanted):
-            tile = evaluate(self.kernel, x[..., rows, :], x[..., columns, :])
-            if tile.requires_grad:
+        if tile.requires_grad:
+            with _requiring_gradients(wanted):
                 weights = upstream.sum_to_size(tile.shape)
                 gradients = torch.autograd.grad(tile, list(wanted), weights, materialize_grads=True)
-                torch._foreach_add_(list(wanted.values()), gradients)
+            torch._foreach_add_(list(wanted.values()), gradients)
+
+    def _with_graph(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+        """A tile, and the leaf that stands for x in its graph."""
+        x = self.x.detach()
+        pairs = zip([x, *self.copies.values()], self.inputs, strict=True)
+        with _requiring_gradients([leaf for leaf, original in pairs if original.requires_grad]):
+            return evaluate(self.kernel, x[..., rows, :], x[..., columns, :]), x
+
+    def _place(self, rows: slice, columns: slice) -> Hashable:
+        return self._first_block, self.batch_shape, rows.start, rows.stop, columns.start, columns.stop
 
     def cross(self, new: Tensor) -> Tensor:
         count = new.shape[-2]

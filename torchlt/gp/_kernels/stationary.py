@@ -24,6 +24,7 @@ def covariance_of(kernel: kernels.Kernel, x: Tensor) -> Covariance:
     if x.shape[:-1].numel() * x.shape[-2] > _MOST_FOR_ONE_GRAPH and can_be_tiled(kernel, x):
         general = General(kernel, x)
         if not general.has_other_inputs():
+            general.keep_graphs()
             return general
     return Whole(kernel, x)
 
