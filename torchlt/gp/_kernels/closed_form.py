@@ -63,9 +63,9 @@ class ClosedForm(Covariance):
     def add_gradients(self, rows: slice, columns: slice, upstream: Tensor, totals: Sequence[Tensor | None]) -> None:
         tile = self._training_tile(rows, columns, [total is not None for total in totals])
         for slope in self._slopes(tile):
-            total = totals[slope.index]
+            total = totals[slope.input]
             assert total is not None
-            if slope.index in self.spaces:
+            if slope.input in self.spaces:
                 to_rows, to_columns = _feature_gradients(tile, slope, upstream)
                 total[..., rows, :].add_(to_rows)
                 total[..., columns, :].add_(to_columns)
@@ -266,8 +266,8 @@ class _WithSlopes(torch.autograd.Function):
         for rows, piece in covariance._pieces(tile_at(features)):
             for slope in covariance._slopes(piece):
                 to_rows, to_columns = _feature_gradients(piece, slope, upstream[..., rows, :])
-                to_first[slope.index][..., rows, :].add_(to_rows)
-                to_second[slope.index].add_(to_columns)
+                to_first[slope.input][..., rows, :].add_(to_rows)
+                to_second[slope.input].add_(to_columns)
         return None, None, None, *totals
 
 
@@ -279,9 +279,9 @@ def _two_sets(covariance: ClosedForm, features: Sequence[Tensor]) -> tuple[Featu
 
 
 def _feature_gradients(tile: Tile, slope: Slope, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    first, second = tile.first[slope.index], tile.second[slope.index]
-    expands = not takes_all_differences(first, second) and tile.expands(slope.index)
-    to_first, to_second = tile.spaces[slope.index].gradients(first, second, upstream * slope.matrix, expands)
+    first, second = tile.first[slope.input], tile.second[slope.input]
+    expands = not takes_all_differences(first, second) and tile.expands(slope.input)
+    to_first, to_second = tile.spaces[slope.input].gradients(first, second, upstream * slope.matrix, expands)
     return to_first.mul_(slope.coefficient), to_second.mul_(slope.coefficient)
 
 

@@ -184,7 +184,7 @@ def _before_diagonal(rows: slice, columns: slice) -> int:
 
 
 class General(Covariance):
-    """Any kernel whose entries depend on their two points alone. For gradients, a tile is evaluated again or has been kept.
+    """Any kernel whose entries depend on their two points alone. Gradients evaluate again the tiles not kept.
 
     It holds copies of the parameters, since by the backward pass the kernel may have others.
     """
@@ -249,7 +249,8 @@ class General(Covariance):
         out.copy_(tile)
 
     def add_gradients(self, rows: slice, columns: slice, upstream: Tensor, totals: Sequence[Tensor | None]) -> None:
-        tile, x = self._graphs.pop(self._place(rows, columns), None) or self._with_graph(rows, columns)
+        kept = self._graphs.pop(self._place(rows, columns), None)
+        tile, x = kept or self._with_graph(rows, columns)
         pairs = zip([x, *self.copies.values()], totals, strict=True)
         wanted = {leaf: total for leaf, total in pairs if total is not None}
         if tile.requires_grad:

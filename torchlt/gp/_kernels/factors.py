@@ -24,7 +24,7 @@ _COINCIDENT = 1e-60
 class Slope(NamedTuple):
     """``coefficient · matrix`` is the derivative in an input; if that input is features, in their matrix of pairs."""
 
-    index: int
+    input: int
     matrix: Tensor
     coefficient: Tensor | float
 
