@@ -32,10 +32,3 @@ def covariance_of(kernel: kernels.Kernel, x: Tensor) -> Covariance:
 def has_closed_form(kernel: kernels.Kernel, x: Tensor) -> bool:
     """Whether the kernel, on its active columns ``x``, is known to be a formula that is evaluated here."""
     return is_formula(kernel, x.shape[-1])
-
-
-def stationary_base(kernel: kernels.Kernel) -> kernels.Kernel | None:
-    """The RBF or Matérn kernel that this is, or scales."""
-    base = kernel.base_kernel if type(kernel) is kernels.ScaleKernel else kernel
-    known = type(base) is kernels.RBFKernel or (type(base) is kernels.MaternKernel and base.nu in (0.5, 1.5, 2.5))
-    return base if known else None
