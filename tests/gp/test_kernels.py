@@ -331,3 +331,23 @@ def test_the_triton_kernel(name, fused_device):
     covariance = assert_as_gpytorch(kernel, x, [x, *kernel.parameters()])
     new = data(70, device=fused_device)[0]
     assert_close(covariance.cross(new), kernel(x, new.expand(2, -1, -1)).to_dense(), rtol=1e-10, atol=1e-10)
+
+
+def test_a_product_of_structured_kernels_is_exact_at_any_size():
+    grid = K.GridInterpolationKernel(K.MaternKernel(0.5), 200, grid_bounds=[(0, 1)], active_dims=[0])
+    kernel = (grid * K.IndexKernel(2, active_dims=[1])).double()
+    x = torch.stack([torch.rand(810), torch.arange(810) % 2], 1).double()
+    with torch.no_grad():
+        expected = math.prod(part(x).to_dense() for part in kernel.kernels)
+        assert_close(Whole(kernel, x).inputs[0], expected, rtol=1e-12, atol=1e-12)
+    assert "forward" not in vars(kernel)
+
+
+def test_the_gradient_to_inputs_that_repeat_from_tile_to_tile():
+    x = torch.rand(128, 2, dtype=torch.float64).repeat(3, 1).requires_grad_()
+    kernel = K.LinearKernel().double()
+    upstream = torch.randn(384, 384, dtype=torch.float64)
+    upstream = upstream + upstream.mT
+    blocks = [(rows, upstream[rows, : rows.stop]) for rows in linalg.row_blocks(384, x.device)]
+    found = General(kernel, x).gradients(blocks, [True, False])[0]
+    assert_close(found, torch.autograd.grad(kernel(x).to_dense(), x, upstream)[0])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from gpytorch import kernels as K
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.priors import LogNormalPrior
 from torch.testing import assert_close
 
 from torchlt import gp
@@ -200,3 +201,38 @@ def test_crowded_inducing_points_give_the_same_features_with_and_without_gradien
     with torch.no_grad():
         expected = features_of(kernel, x).root
     assert_close(features_of(kernel, x).root, expected)
+
+
+def test_the_gradient_reaches_a_network_in_a_closure():
+    net = torch.nn.Linear(3, 3).double()
+
+    class Deep(K.RBFKernel):
+        def forward(self, x1, x2, **params):
+            return super().forward(net(x1), net(x2), **params)
+
+    kernel = inducing(Deep())
+    x = points(44).requires_grad_()
+    y = torch.randn(44, dtype=torch.float64)
+    model = gp.GPRegression(x, y, kernel=kernel, noise_variance=0.25)
+    leaves = [net.weight, x, kernel.inducing_points, model.raw_noise, model.mean.raw_constant]
+    found = torch.autograd.grad(model.log_evidence(), leaves)
+    matrix = matrix_of(kernel, x) + model.noise_variance * torch.eye(44)
+    expected = torch.distributions.MultivariateNormal(model.mean(x), matrix).log_prob(y)
+    assert_close(found, torch.autograd.grad(expected, leaves))
+
+
+def test_an_offset_of_zero_has_a_finite_gradient():
+    kernel = K.PolynomialKernel(2)
+    kernel.offset = 0.0
+    gp.GPRegression(points(44), torch.randn(44), kernel=kernel).log_evidence().backward()
+    assert kernel.raw_offset.grad == 0
+
+
+def test_a_fit_follows_the_stored_values_of_a_transformed_prior():
+    x, y = points(44), torch.randn(44)
+    first, second = (
+        gp.GPRegression(x, y, kernel=K.LinearKernel(variance_prior=LogNormalPrior(centre, 0.001)))
+        for centre in (-1.0, 0.0)
+    )
+    second.load_state_dict(first.state_dict())
+    assert second.fit().kernel.variance.log().item() == pytest.approx(-1, abs=0.01)

@@ -127,6 +127,13 @@ def _unchecked(prior: Any, device: torch.device) -> Any:
     twin._validate_args = False
     if isinstance(twin, torch.distributions.Uniform):  # its bounds are no buffers, and have not moved with the model
         twin.low, twin.high = twin.low.to(device), twin.high.to(device)
+    if isinstance(twin, torch.distributions.TransformedDistribution):
+        # It computes with a base that is no module. Only its buffers follow the model's moves and state_dicts.
+        twin.base_dist = copy.copy(twin.base_dist)
+        twin.base_dist._validate_args = False
+        for name, buffer in getattr(twin, "_buffers", {}).items():
+            if name.startswith("_buffered_"):
+                setattr(twin.base_dist, name.removeprefix("_buffered_"), buffer)
     return twin
 
 

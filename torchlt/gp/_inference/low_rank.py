@@ -19,7 +19,7 @@ from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._inference.base import NUDGE, Inference, Moments, Nudge, Posterior, Problem
 from torchlt.gp._inference.dense import NotPositiveDefinite
 from torchlt.gp._kernels.calls import replica
-from torchlt.gp._kernels.low_rank import ROWS_PER_FEATURE, Features, features_of, rank_of
+from torchlt.gp._kernels.low_rank import ROWS_PER_FEATURE, Features, features_of, has_other_inputs, rank_of
 
 _JITTER = torch.finfo(torch.float64).eps ** 0.75  # the first that a dense matrix gets
 _MOST_FOR_PRODUCTS = 1e9  # the sum of squares up to which the normal equations lose under 1e-6 nats
@@ -224,6 +224,27 @@ class _LogEvidence(torch.autograd.Function):
         return None, None, *totals
 
 
+class _LogEvidenceOfBlock(torch.autograd.Function):
+    """Of all the rows at once, whose features keep their own graph."""
+
+    @staticmethod
+    def forward(ctx: Any, strict: bool, *parts: Tensor) -> Tensor:
+        weights = solve(lambda: [Block(*parts)], strict)
+        ctx.weights = weights
+        ctx.save_for_backward(*parts)
+        return weights.log_evidence.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("a Gaussian process")
+        block = Block(*(part.detach().requires_grad_() for part in ctx.saved_tensors))
+        with torch.enable_grad():
+            results = [block.root, block.diagonal(ctx.weights.jitter), block.residuals]
+        slopes = _slopes(ctx.weights, upstream[..., None, None, None], *results)
+        upstreams = [slope.sum_to_size(result.shape) for result, slope in zip(results, slopes, strict=True)]
+        return None, *torch.autograd.grad(results, block, upstreams)
+
+
 def _slopes(weights: Weights, upstream: Tensor, root: Tensor, diagonal: Tensor, residuals: Tensor) -> list[Tensor]:
     """The log evidence's gradients to a block's Φ, D and residuals."""
     outputs = residuals.shape[-1]
@@ -253,8 +274,12 @@ class LowRank(Inference):
     def log_evidence(self, problem: Problem, strict: bool = True) -> Tensor:
         rows = _Rows.of(problem)
         inputs = [rows.x, rows.noise, rows.residuals, *problem.kernel.parameters()]
+        value: Tensor
         try:
-            value: Tensor = _LogEvidence.apply(rows, strict, *inputs)
+            if torch.is_grad_enabled() and has_other_inputs(problem.kernel, problem.x):
+                value = _LogEvidenceOfBlock.apply(strict, *rows.block_of(*rows.data(slice(None))))
+            else:
+                value = _LogEvidence.apply(rows, strict, *inputs)
         except (NotPSDError, NanError):  # among inducing points
             if strict:
                 raise

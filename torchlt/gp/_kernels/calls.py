@@ -1,7 +1,9 @@
 """Calling a kernel through gpytorch."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ def evaluate(kernel: kernels.Kernel, first: Tensor, second: Tensor) -> Tensor:
         batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
         first = first.expand(*batch, -1, -1)
         second = second.expand(*batch, -1, -1)
-    with settings.lazily_evaluate_kernels(False), _on_all_columns(kernel):
+    with settings.lazily_evaluate_kernels(False), _on_all_columns(kernel), _with_exact_products(kernel):
         try:
             matrix: Tensor = to_dense(kernel(first, second))
         except RuntimeError:  # perhaps it mixes the points with narrower tensors that are not its parameters
@@ -61,6 +63,26 @@ def _on_all_columns(kernel: kernels.Kernel) -> Iterator[None]:
         yield
     finally:
         kernel.active_dims = columns
+
+
+@contextmanager
+def _with_exact_products(kernel: kernels.Kernel) -> Iterator[None]:
+    """gpytorch multiplies structured matrices through their roots: with jitter, and past 800 points at rank 100."""
+    stock = kernels.ProductKernel.forward
+    products = [part for part in kernel.modules() if type(part).forward is stock and "forward" not in vars(part)]
+    try:
+        for product in products:
+            vars(product)["forward"] = partial(_dense_product, product)
+        with settings.max_cholesky_size(sys.maxsize):  # for the products in a user's own code
+            yield
+    finally:
+        for product in products:
+            vars(product).pop("forward", None)
+
+
+def _dense_product(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+    product: Tensor = reduce(torch.mul, (to_dense(part(x1, x2, diag=diag, **params)) for part in kernel.kernels))
+    return product
 
 
 class _Widening(TorchFunctionMode):

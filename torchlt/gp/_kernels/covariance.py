@@ -264,7 +264,10 @@ class General(Covariance):
         x = self.x.detach()
         pairs = zip([x, *self.copies.values()], self.inputs, strict=True)
         with _requiring_gradients([leaf for leaf, original in pairs if original.requires_grad]):
-            return evaluate(self.kernel, x[..., rows, :], x[..., columns, :]), x
+            first, second = x[..., rows, :], x[..., columns, :]
+            if x.requires_grad and rows != columns and first.shape == second.shape:  # rows may repeat
+                return evaluate(self.kernel, first, _unlike(second))[..., :-1], x
+            return evaluate(self.kernel, first, second), x
 
     def _place(self, rows: slice, columns: slice) -> Hashable:
         return self._first_block, self.batch_shape, rows.start, rows.stop, columns.start, columns.stop
@@ -274,8 +277,7 @@ class General(Covariance):
         step = max(_NARROWEST_TILE, self.tile_entries // max(1, count * self.batch_shape.numel()))
         pieces = self.x.split(step, -2)
         if any(piece.shape[-2] == count for piece in pieces):
-            # Given two equal sets, gpytorch reads only the first, and the derivative in the second would be lost.
-            new = torch.cat([new, new[..., :1, :]], -2)
+            new = _unlike(new)
             return torch.cat([self._at(piece, new)[..., :count] for piece in pieces], -2)
         return torch.cat([self._at(piece, new) for piece in pieces], -2)
 
@@ -309,7 +311,7 @@ class Whole(Covariance):
 
     def require_repeatable(self) -> None:
         """Predictions evaluate the kernel again, and are right only if it is the same function then."""
-        if all(map(_is_known, self.kernel.modules())):
+        if all(map(is_known, self.kernel.modules())):
             return
         matrix = self.inputs[0]
         if ((_evaluate_whole(self.kernel, self.x) - matrix).abs() > 1e-6 * matrix.abs().max()).any():
@@ -355,6 +357,11 @@ def _evaluate_whole(kernel: kernels.Kernel, x: Tensor) -> Tensor:
             part._clear_cache()
 
 
+def _unlike(points: Tensor) -> Tensor:
+    """With one point more. Given two equal sets, gpytorch reads only the first, and loses the second's derivative."""
+    return torch.cat([points, points[..., :1, :]], -2)
+
+
 def _broadcast(first: Tensor, second: Tensor) -> torch.Size:
     return torch.Size(torch.broadcast_shapes(first.shape[:-2], second.shape[:-2]))
 
@@ -385,7 +392,7 @@ def can_be_tiled(kernel: kernels.Kernel, x: Tensor) -> bool:
     parts = list(kernel.modules())
     if any(map(_forbids_tiles, parts)) or not can_be_replicated(kernel):
         return False
-    if all(map(_is_known, parts)):
+    if all(map(is_known, parts)):
         return True
     few = x.detach()[..., :_PROBED_POINTS, :]
     middle = few.shape[-2] // 2
@@ -408,7 +415,7 @@ def _forbids_tiles(part: nn.Module) -> bool:
     return isinstance(part, (*_WHOLE_SET_KERNELS, nn.modules.batchnorm._BatchNorm))
 
 
-def _is_known(part: nn.Module) -> bool:
+def is_known(part: nn.Module) -> bool:
     is_default_transform = type(part) is nn.Softplus  # of gpytorch's constraints
     is_stock = is_default_transform or type(part).__module__.startswith(("gpytorch.", "torch.nn.modules.container"))
     return is_stock and not is_altered(part)

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from torchlt import linalg
 from torchlt._elementwise import is_eager
-from torchlt.gp._kernels.calls import can_be_replicated, is_altered, smooth_replica
-from torchlt.gp._kernels.covariance import can_be_tiled, select
+from torchlt.gp._kernels.calls import can_be_replicated, is_altered, replica, smooth_replica
+from torchlt.gp._kernels.covariance import can_be_tiled, is_known, select
 
 ROWS_PER_FEATURE = 2
 """With fewer, the dense matrix costs no more than the features."""
+_PROBED_POINTS = 12
 
 
 class Features(NamedTuple):
@@ -41,7 +42,7 @@ class Features(NamedTuple):
         return squares
 
     def scaled(self, variance: Tensor) -> "Features":
-        return Features(self.root * variance.sqrt()[..., None, None], self.own * variance[..., None])
+        return Features(self.root * _root_of(variance)[..., None, None], self.own * variance[..., None])
 
     def plus(self, other: "Features") -> "Features":
         return Features(_side_by_side(self.root, other.root), self.own + other.own)
@@ -84,6 +85,22 @@ def features_of(kernel: kernels.Kernel, x: Tensor) -> Features:
     return _FEATURES[type(kernel)](kernel, x)
 
 
+def has_other_inputs(kernel: kernels.Kernel, x: Tensor) -> bool:
+    """Whether the features use a tensor that needs gradients and is no parameter, as from a network in a closure."""
+    parts = list(kernel.modules())
+    held = (value for part in parts for value in (*vars(part).values(), *part._buffers.values()))
+    if all(map(is_known, parts)) and not any(isinstance(value, Tensor) and value.requires_grad for value in held):
+        return False
+    frozen = replica(kernel, {parameter: parameter.detach() for parameter in kernel.parameters()})
+    with torch.enable_grad():
+        return any(part.requires_grad for part in features_of(frozen, x.detach()[..., :_PROBED_POINTS, :]))
+
+
+def _root_of(variance: Tensor) -> Tensor:
+    """Just above 0, so that a variance of 0 has its own finite gradient."""
+    return (variance + math.sqrt(torch.finfo(variance.dtype).tiny)).sqrt()
+
+
 def _is_pointwise(kernel: kernels.Kernel, x: Tensor) -> bool:
     if kernel.num_outputs_per_input(x, x) != 1 or not can_be_replicated(kernel):
         return False
@@ -105,7 +122,7 @@ def _scale(kernel: Any, x: Tensor) -> Features:
 
 
 def _constant(kernel: Any, x: Tensor) -> Features:
-    return Features.of(torch.ones_like(x[..., :1]) * kernel.constant.sqrt()[..., None])
+    return Features.of(torch.ones_like(x[..., :1]) * _root_of(kernel.constant)[..., None])
 
 
 def _random_fourier(kernel: Any, x: Tensor) -> Features:
@@ -115,14 +132,14 @@ def _random_fourier(kernel: Any, x: Tensor) -> Features:
 
 
 def _index(kernel: Any, x: Tensor) -> Features:
-    table = _side_by_side(kernel.covar_factor, torch.diag_embed(kernel.var.sqrt()))
+    table = _side_by_side(kernel.covar_factor, torch.diag_embed(_root_of(kernel.var)))
     batch_shape = torch.broadcast_shapes(table.shape[:-2], x.shape[:-2])
     tasks = x.long().expand(*batch_shape, -1, table.shape[-1])
     return Features.of(table.expand(*batch_shape, -1, -1).gather(-2, tasks))
 
 
 def _polynomial(kernel: Any, x: Tensor) -> Features:
-    terms = _side_by_side(x, kernel.offset.sqrt()[..., None])
+    terms = _side_by_side(x, _root_of(kernel.offset)[..., None])
     factors, weights = _monomials(terms.shape[-1], int(kernel.power), x.device)
     return Features.of(reduce(torch.mul, (terms[..., columns] for columns in factors)) * weights.to(x.dtype))
 
@@ -171,7 +188,7 @@ _FEATURES: dict[type, Callable[[Any, Tensor], Features]] = {
     kernels.AdditiveKernel: lambda kernel, x: reduce(Features.plus, _of_parts(kernel, x)),
     kernels.ProductKernel: lambda kernel, x: reduce(Features.times, _of_parts(kernel, x)),
     kernels.ConstantKernel: _constant,
-    kernels.LinearKernel: lambda kernel, x: Features.of(x * kernel.variance.sqrt()),
+    kernels.LinearKernel: lambda kernel, x: Features.of(x * _root_of(kernel.variance)),
     kernels.RFFKernel: _random_fourier,
     kernels.IndexKernel: _index,
     kernels.PolynomialKernel: _polynomial,
