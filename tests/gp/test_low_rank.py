@@ -236,3 +236,12 @@ def test_a_fit_follows_the_stored_values_of_a_transformed_prior():
     )
     second.load_state_dict(first.state_dict())
     assert second.fit().kernel.variance.log().item() == pytest.approx(-1, abs=0.01)
+
+
+def test_the_variance_keeps_its_curvature_at_an_inducing_point():
+    x = points(44)
+    kernel = K.InducingPointKernel(K.RBFKernel(), x[:12].clone(), GaussianLikelihood())
+    model = gp.GPRegression(x, torch.randn(44), kernel=kernel)
+    hessian = torch.func.hessian(lambda point: model.predict(point[None]).variance.sum())
+    for point in x[:12]:
+        assert_close(hessian(point), hessian(point + 1e-5), rtol=0, atol=1e-3)

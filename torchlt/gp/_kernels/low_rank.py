@@ -168,7 +168,9 @@ def _inducing(kernel: Any, x: Tensor) -> Features:
         features = Features.of(linalg.whiten(lower, base(points.expand(*batch_shape, -1, -1), x).to_dense()).mT)
         if gpytorch.settings.sgpr_diagonal_correction.off():
             return features
-        return features._replace(own=(base(x, x, diag=True) - features.shared).clamp(min=0))
+        own = base(x, x, diag=True) - features.shared
+        # At an inducing point it may round to under 0, where a clamp would lose its second derivative.
+        return features._replace(own=own - own.detach().clamp(max=0))
 
 
 def _among(base: kernels.Kernel, points: Tensor) -> Tensor:
