@@ -42,6 +42,7 @@ STAGES = {  # the most important first
     "thresholds": Stage("benchmarks.shattering:thresholds_target", 40),
     # After "thresholds", whose peer has then ended and leaves every core to scikit-learn.
     "laplace": Stage("benchmarks.gp_classification:evidence_target", 40),
+    "many_rows": Stage("benchmarks.gp_many_rows:card_target", 50),
     "uniform_gap": Stage("benchmarks.uniform_gap:targets", 20),
 }
 

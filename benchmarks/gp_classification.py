@@ -1,19 +1,17 @@
-"""the Laplace approximation in float64, Matérn-5/2 with 8 lengthscales; then default fits, on half of each data set."""
+"""the Laplace approximation in float64, Matérn-5/2 with 8 lengthscales."""
 
 import warnings
 from functools import partial
 
-import gpytorch
-import numpy as np
 import torch
-from sklearn import datasets, metrics
 from sklearn.gaussian_process import GaussianProcessClassifier
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern
-from sklearn.model_selection import train_test_split
+from sklearn.gaussian_process.kernels import ConstantKernel, Matern
 
 from benchmarks.gp_regression import START, make_data, matern, same_evidence, time_memory, with_gradient
 from benchmarks.harness import Once, at_least, compare, product_floor, report, time_once
 from torchlt import gp
+
+laplace = partial(gp.GPClassification, inference="laplace")
 
 
 def labelled(n, device):
@@ -43,41 +41,8 @@ def plain_newton(x, y):
         last = value
 
 
-class Variational(gpytorch.models.ApproximateGP):
-    def __init__(self, inducing, batch):
-        values = gpytorch.variational.CholeskyVariationalDistribution(len(inducing), batch_shape=batch)
-        strategy = gpytorch.variational.VariationalStrategy(self, inducing, values, learn_inducing_locations=False)
-        super().__init__(
-            gpytorch.variational.IndependentMultitaskVariationalStrategy(strategy, batch[0]) if batch else strategy
-        )
-        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
-        self.kernel.base_kernel.lengthscale = inducing.shape[1] ** 0.5
-
-    def forward(self, x):
-        return gpytorch.distributions.MultivariateNormal(torch.zeros_like(x[..., 0]), self.kernel(x))
-
-
-def variational(x, y, new):
-    """100 inducing points and 100 Adam steps."""
-    x, y, new, classes = torch.tensor(x).float(), torch.tensor(y), torch.tensor(new).float(), int(y.max()) + 1
-    softmax = gpytorch.likelihoods.SoftmaxLikelihood(num_classes=classes, mixing_weights=False)
-    likelihood = softmax if classes > 2 else gpytorch.likelihoods.BernoulliLikelihood()
-    model = Variational(x[:100], torch.Size([classes] * (classes > 2)))
-    bound, optimizer = (
-        gpytorch.mlls.VariationalELBO(likelihood, model, len(x)),
-        torch.optim.Adam(model.parameters(), 0.1),
-    )
-    for _ in range(100):
-        optimizer.zero_grad()
-        (-bound(model(x), y)).backward()
-        optimizer.step()
-    with torch.no_grad(), gpytorch.settings.num_likelihood_samples(256):
-        chances = likelihood(model.eval()(new)).probs.double()
-    return (torch.nn.functional.normalize(chances.mean(0), 1) if classes > 2 else chances).numpy()
-
-
 def our_step(x, y):
-    model = gp.GPClassification(x, y, kernel=matern())
+    model = laplace(x, y, kernel=matern())
     return lambda: with_gradient(model.log_evidence(), model)
 
 
@@ -93,51 +58,16 @@ def time_evidence(n, device, peer_once=False):
     return compare(f"evidence and gradient, n = {n:,}", device, our_step(x, y), peers, same_evidence, floor, rounds=3)
 
 
-def time_real_data(name, device):
-    inputs, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
-    x, new, y, truth = train_test_split(inputs, labels, test_size=0.5, random_state=0, stratify=labels)
-    # The peers have one lengthscale and need scaled inputs. Ours gets them as they are.
-    centre, scale = x.mean(0), np.full(64, 8.0) if name == "digits" else x.std(0)
-    scaled, new_scaled = (x - centre) / scale, (new - centre) / scale
-    contenders = {
-        "ours": lambda: (
-            gp.GPClassification(torch.tensor(x, device=device), y)
-            .fit(progress=False)
-            .predict(new)
-            .probabilities.cpu()
-            .numpy()
-        ),
-        "scikit-learn": lambda: (
-            GaussianProcessClassifier(1.0 * RBF(x.shape[1] ** 0.5)).fit(scaled, y).predict_proba(new_scaled)
-        ),
-        "gpytorch, variational": partial(variational, scaled, y, new_scaled),
-    }
-    results = {}
-    for contender, work in contenders.items():
-        answers = []
-        seconds = time_once(lambda work=work, answers=answers: answers.append(work()), device)
-        guesses = answers[0].argmax(1) if answers[0].ndim > 1 else answers[0] > 0.5
-        results[contender] = (
-            seconds,
-            f"log loss {metrics.log_loss(truth, answers[0]):.3f}, {np.mean(guesses == truth):.1%} right",
-        )
-    seconds, quality = results.pop("ours")
-    for contender, (theirs, their_quality) in results.items():
-        report(f"{name.replace('_', ' ')}: {quality}", seconds, f"{contender}: {their_quality}", theirs)
-
-
 def run(device):
     warnings.simplefilter("ignore")  # scikit-learn's, about hyperparameters at their bounds
     on_card = device.type == "cuda"
     for n in (300, 4000 if on_card else 2000):
         time_evidence(n, device)
     for n in (16_384, 50_000) if on_card else (4000,):
-        time_memory(gp.GPClassification(*labelled(n, device), kernel=matern()), device)
+        time_memory(laplace(*labelled(n, device), kernel=matern()), device)
 
     (x, y), optima = labelled(2000 if on_card else 1000, device), []
-    ours = time_once(
-        lambda: optima.append(gp.GPClassification(x, y, kernel=matern()).fit(progress=False).report), device
-    )
+    ours = time_once(lambda: optima.append(laplace(x, y, kernel=matern()).fit(progress=False).report), device)
     theirs = time_once(lambda: optima.append(scikit_learn(x, y).log_marginal_likelihood_value_), device)
     lead = optima[0].log_evidence.item() - optima[1]
     assert lead > -0.5
@@ -147,8 +77,6 @@ def run(device):
         "scikit-learn",
         theirs,
     )
-    for name in ("breast_cancer", "wine", "digits"):
-        time_real_data(name, device)
 
 
 def evidence_target(device, small):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gpytorch import kernels
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, ExpSineSquared, Matern, RationalQuadratic, WhiteKernel
 
 from benchmarks.harness import (
     answer_and_time,
@@ -50,6 +50,10 @@ def matern():
 
 def composite():
     return kernels.ScaleKernel(kernels.RQKernel(ard_num_dims=8)) + kernels.LinearKernel()
+
+
+def with_no_closed_form():
+    return kernels.ScaleKernel(kernels.PiecewisePolynomialKernel(ard_num_dims=8).initialize(lengthscale=3.0))
 
 
 def ours_on(x, y, kernel):
@@ -162,6 +166,33 @@ def time_fit(n, device):
         )
 
 
+def time_mauna_loa(device):
+    """The composite kernel of Rasmussen and Williams on the monthly record, from the same starting values."""
+    from statsmodels.datasets import co2
+
+    series = co2.load_pandas().data["co2"].resample("MS").mean().dropna()
+    x, y = (series.index.year + (series.index.month - 1) / 12).to_numpy()[:, None], (series - series.mean()).to_numpy()
+
+    def scaled(variance, kernel, lengthscale):
+        next(part for part in kernel.modules() if getattr(part, "has_lengthscale", 0)).lengthscale = lengthscale
+        return kernels.ScaleKernel(kernel).initialize(outputscale=variance)
+
+    def ours():
+        yearly = kernels.PeriodicKernel().initialize(period_length=1.0, lengthscale=1.0)
+        yearly.raw_period_length.requires_grad_(False)
+        kernel = scaled(2500.0, kernels.RBFKernel(), 50.0) + scaled(4.0, kernels.RBFKernel() * yearly, 100.0)
+        kernel += scaled(0.25, kernels.RQKernel().initialize(alpha=1.0), 1.0) + scaled(0.01, kernels.RBFKernel(), 0.1)
+        return ours_on(torch.tensor(x, device=device), y, kernel).fit(progress=False).report.log_evidence.item()
+
+    def theirs():
+        kernel = 2500 * RBF(50) + 4 * RBF(100) * ExpSineSquared(1, 1, periodicity_bounds="fixed")
+        kernel += 0.25 * RationalQuadratic(1, 1) + 0.01 * RBF(0.1) + WhiteKernel(0.01)
+        return GaussianProcessRegressor(kernel).fit(x, y).log_marginal_likelihood_value_
+
+    agree = partial(np.testing.assert_allclose, rtol=0, atol=0.05)
+    compare(f"whole fit, Mauna Loa, n = {len(x)}", device, ours, {"scikit-learn": theirs}, agree, rounds=3)
+
+
 def run(device):
     on_card = device.type == "cuda"
     large = 16_384 if on_card else 2048
@@ -169,9 +200,11 @@ def run(device):
         time_evidence(n, matern, device)
     time_evidence(large, matern, device, every_peer=True)
     time_evidence(large, composite, device, "the same, rational quadratic + linear")
+    time_evidence(large, with_no_closed_form, device, "the same, piecewise polynomial")
     for n in (16_384, 90_000) if on_card else (8192,):
         time_memory(ours_on(*make_data(n, device), matern()), device)
     time_prediction(large, device)
+    time_mauna_loa(device)
     time_fit(4096 if on_card else 2000, device)
 
 

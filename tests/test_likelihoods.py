@@ -144,3 +144,11 @@ def test_learnt_and_predicted_scales():
     ]:
         values = likelihood.nll(given, y), -torch.distributions.Normal(f[:, 0], scale).log_prob(y)
         torch.testing.assert_close(*([value, *torch.autograd.grad(value.sum(), wanted)] for value in values))
+
+
+def test_the_probits_closed_derivatives_equal_those_of_its_formula():
+    probit = likelihoods.Bernoulli("probit")
+    f = torch.tensor([-300.0, -30, -5.01, -4.99, -1, 0, 2, 8, 45], dtype=torch.float64).repeat(3)
+    y = torch.tensor([0.0, 0.3, 1.0], dtype=torch.float64).repeat_interleave(9)
+    by_autograd = likelihoods.Likelihood.derivatives(probit, f, y)
+    torch.testing.assert_close(probit.derivatives(f, y), by_autograd, rtol=1e-7, atol=1e-12)

@@ -1,5 +1,6 @@
 import io
 import math
+from functools import partial
 
 import gpytorch
 import mpmath
@@ -21,6 +22,7 @@ from torchlt.gp import GPClassification, _probabilities
 from torchlt.likelihoods import Bernoulli, Categorical
 from torchlt.sklearn import GPClassifier
 
+Laplace = partial(GPClassification, inference="laplace")
 MOONS = make_moons(200, noise=0.2, random_state=0)
 
 
@@ -38,7 +40,7 @@ def labelled(classes, *shape, device="cpu"):
 @pytest.mark.parametrize("n", [60, 450])
 def test_agrees_with_scikit_learn(n, device):
     (x, y), kernel = make_moons(n, noise=0.3, random_state=1), rbf(9.0, 0.7)
-    model = GPClassification(torch.tensor(x, device=device), y, kernel=kernel)
+    model = Laplace(torch.tensor(x, device=device), y, kernel=kernel)
     peer = GaussianProcessClassifier(ConstantKernel(9.0) * RBF(0.7), optimizer=None).fit(x, y)
     value, slopes = peer.log_marginal_likelihood(peer.kernel_.theta, eval_gradient=True)
     raw = torch.autograd.grad(model.log_evidence(), list(kernel.parameters()))
@@ -78,7 +80,7 @@ def dense_laplace(model, x, y, new):
 @pytest.mark.parametrize(("classes", "likelihood"), [(2, None), (2, Bernoulli("probit")), (3, None)])
 def test_against_a_dense_hessian(make_kernel, classes, likelihood, device):
     (x, y), new = labelled(classes, 12, device=device), data(3, device=device)[0]
-    model = GPClassification(
+    model = Laplace(
         x.requires_grad_(), y, kernel=make_kernel(), mean=gpytorch.means.LinearMean(3), likelihood=likelihood
     )
     (evidence, mean, covariance), ours, wanted = (
@@ -102,7 +104,7 @@ def test_conjugate_gradients_agree_with_factoring_and_batches_with_members(class
     x, y = labelled(classes, 2, 400, device=device)
 
     def results(x, y):
-        model = GPClassification(x, y, kernel=rbf(20.0, 2.0))
+        model = Laplace(x, y, kernel=rbf(20.0, 2.0))
         value = model.log_evidence().flatten()[-1]
         return [value, *torch.autograd.grad(value, list(model.parameters())), model.mode.flatten()[-50:]]
 
@@ -112,7 +114,7 @@ def test_conjugate_gradients_agree_with_factoring_and_batches_with_members(class
 
 
 def test_newton_does_not_overshoot():
-    model = GPClassification(*MOONS, kernel=rbf(1e5))
+    model = Laplace(*MOONS, kernel=rbf(1e5))
     assert model.log_evidence().item() == pytest.approx(-45.26043, abs=1e-5)
     assert (model.predict(MOONS[0]).labels == MOONS[1]).mean() == 0.98
 
@@ -126,7 +128,7 @@ def test_converges_at_any_variance(variance, classes, link, n, kind):
         x = x + 10 * y[:, None]
     elif kind == "contradictory":
         x, y = x[: n // 2].repeat(2, 1), torch.cat([y[: n // 2], y[: n // 2].roll(1)])
-    model = GPClassification(x, y, kernel=rbf(variance, 3.0), likelihood=link and Bernoulli(link))
+    model = Laplace(x, y, kernel=rbf(variance, 3.0), likelihood=link and Bernoulli(link))
     slope, prediction = model.likelihood.derivatives(model.mode, y, 1)[0], model.predict(x[:20], draws=64)
     # At the mode the likelihood's slope balances the prior's.
     assert model.converged and (slope + model._state().posterior.alpha.squeeze(-1)).abs().max() < 1e-5
@@ -137,7 +139,7 @@ def test_converges_at_any_variance(variance, classes, link, n, kind):
 def test_says_so_if_the_mode_is_not_reached(monkeypatch):
     monkeypatch.setattr("torchlt.gp._inference.mode.MOST_STEPS", 2)
     with pytest.warns(UserWarning, match="did not reach"):
-        assert not GPClassification(*MOONS, kernel=rbf(100.0)).converged
+        assert not Laplace(*MOONS, kernel=rbf(100.0)).converged
 
 
 @pytest.mark.parametrize("variance", [0.0, 1e-8, 1.0, 3.99, 4.01, 100.0, 1e4, 1e8])
@@ -165,7 +167,7 @@ def test_logistic_integral(mean, variance):
 @pytest.mark.parametrize(("classes", "link"), [(2, "probit"), (3, None)])
 def test_probabilities_against_samples_and_the_plug_in_rule(classes, link):
     x, y = labelled(classes, 30)
-    model, new = GPClassification(x, y, likelihood=link and Bernoulli(link)), x[:4] + 0.5
+    model, new = Laplace(x, y, likelihood=link and Bernoulli(link)), x[:4] + 0.5
     state, prediction = torch.get_rng_state(), model.predict(new)
     assert torch.get_rng_state().equal(state)
     column = slice(None) if classes > 2 else 1
@@ -178,33 +180,33 @@ def test_probabilities_against_samples_and_the_plug_in_rule(classes, link):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_leave_one_out_is_near_refitting(classes):
     x, y = labelled(classes, 80)
-    left_out = GPClassification(x, y, kernel=rbf(4.0, 2.0)).leave_one_out()
-    refit = GPClassification(x[1:], y[1:], kernel=rbf(4.0, 2.0)).predict(x[:1])
+    left_out = Laplace(x, y, kernel=rbf(4.0, 2.0)).leave_one_out()
+    refit = Laplace(x[1:], y[1:], kernel=rbf(4.0, 2.0)).predict(x[:1])
     assert_close([left_out.mean[:1], left_out.probabilities[:1]], [refit.mean, refit.probabilities], rtol=0, atol=0.04)
 
 
 def test_default_fit_keeps_probabilities_useful_in_any_units():
     x, y = load_iris(return_X_y=True)
-    model = GPClassification(x[::2], y[::2]).fit()
+    model = Laplace(x[::2], y[::2]).fit()
     prediction = model.predict(x[1::2])
     assert model.report.converged and model.kernel.outputscale <= 25.0001 and (prediction.labels == y[1::2]).sum() >= 71
     assert -prediction.probabilities[range(75), y[1::2]].log().mean() < 0.25
-    moved = GPClassification(1e5 * x[-2::-2] + 3e7, y[-2::-2]).fit().predict(1e5 * x[1::2] + 3e7)
+    moved = Laplace(1e5 * x[-2::-2] + 3e7, y[-2::-2]).fit().predict(1e5 * x[1::2] + 3e7)
     assert_close(moved.probabilities, prediction.probabilities, rtol=0, atol=1e-3)
 
 
 def test_an_outlier_and_a_constant_column_spoil_nothing():
     x = torch.nn.functional.pad(torch.randn(100, 2, dtype=torch.float64), (0, 1), value=0.1)
     x[0, 0] = 1e6
-    model = GPClassification(x, x[:, 0] > 0).fit()
+    model = Laplace(x, x[:, 0] > 0).fit()
     assert (model.predict(x + torch.tensor([0, 0, 0.5])).labels == (x[:, 0] > 0)).double().mean() > 0.95
     with pytest.raises(ValueError, match="a row for each"):
-        GPClassification(x[None], x[:, 0] > 0)
+        Laplace(x[None], x[:, 0] > 0)
 
 
 def test_a_users_kernel_is_fitted_freely():
     peer = GaussianProcessClassifier(ConstantKernel(1.0) * RBF(1.0)).fit(*MOONS)
-    model = GPClassification(*MOONS, kernel=rbf(1.0)).fit()
+    model = Laplace(*MOONS, kernel=rbf(1.0)).fit()
     assert model.kernel.outputscale > 25 and model.report.log_evidence > peer.log_marginal_likelihood_value_ - 0.01
 
 
@@ -212,9 +214,9 @@ def test_a_users_kernel_is_fitted_freely():
 @pytest.mark.parametrize("container", [list, np.array, pd.Series])
 def test_label_codings_and_round_trips(names, container):
     x, y = labelled(2, 20)
-    expected, file = GPClassification(x, y).predict(x), io.BytesIO()
-    torch.save(GPClassification(x, container([names[i] for i in y])).state_dict(), file)
-    model = GPClassification(*labelled(3, 6))
+    expected, file = Laplace(x, y).predict(x), io.BytesIO()
+    torch.save(Laplace(x, container([names[i] for i in y])).state_dict(), file)
+    model = Laplace(*labelled(3, 6))
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert model.classes.tolist() == list(names) and model.predict(x).probabilities.equal(expected.probabilities)
     assert model.predict(x).labels.tolist() == [names[i] for i in expected.labels]
@@ -235,7 +237,7 @@ def test_label_codings_and_round_trips(names, container):
 )
 def test_bad_labels(y, options, message):
     with pytest.raises(ValueError, match=message):
-        GPClassification([1, 2, 3], y, **options)
+        Laplace([1, 2, 3], y, **options)
 
 
 @pytest.mark.parametrize(("classes", "likelihood", "threshold"), [(2, Bernoulli(), 0.0), (3, Categorical(), None)])
@@ -253,7 +255,7 @@ def test_learner(classes, likelihood, threshold):
 @pytest.mark.parametrize("dim", [1, 2])
 def test_picture(dim):
     x, y = labelled(3, 20)
-    ax = plot.gp(GPClassification(x[:, :dim], [["$a_$", "_b", "c"][i] for i in y]))
+    ax = plot.gp(Laplace(x[:, :dim], [["$a_$", "_b", "c"][i] for i in y]))
     ax.figure.draw_without_rendering()
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["$a_$", "_b", "c"]
     pyplot.close(ax.figure)

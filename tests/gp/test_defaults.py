@@ -2,6 +2,7 @@
 
 import gpytorch
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.datasets
 import torch
@@ -60,6 +61,40 @@ def test_each_column_has_its_own_noise(device):
     deviations = x.new_tensor([0.01, 0.5])
     y = x.sin()[:, None] + deviations * torch.randn(200, 2, device=device)
     assert_close(GPRegression(x, y).fit().noise_variance.sqrt(), deviations, rtol=0.25, atol=0)
+
+
+@pytest.mark.parametrize("plain", [lambda x: 0 * x, lambda x: 3 * x])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_plain_column_leaves_a_rich_one_alone(plain, side):
+    x = 6 * torch.rand(60, dtype=torch.float64)
+    y = torch.stack([(2 * x).sin() + 0.1 * torch.randn(60), plain(x)], 1).roll(side, 1)
+    assert (GPRegression(x, y).fit().predict_mean(x)[:, side] - (2 * x).sin()).std() < 0.1
+
+
+def test_a_model_that_grows_from_nothing_fits_as_one_that_was_given_everything():
+    x, y = data(30)
+    frame, targets = pd.DataFrame(x.numpy() * [1, 100, 0.1], columns=list("abc")), torch.stack([y, 1e3 * y.cos()], 1)
+    for empty, given in (((None, None), y), ((frame[:0], targets[:0]), targets)):
+        grown, whole = GPRegression(*empty).add_observations(frame, given).fit(), GPRegression(frame, given).fit()
+        assert_close(grown.predict_mean(frame[list("cab")]), whole.predict_mean(frame), rtol=0.02, atol=0.02)
+
+
+def test_named_targets_are_matched_by_name_everywhere():
+    x, y = data(2)
+    targets = pd.DataFrame({"p": y, "q": 100 * y})
+    model = GPRegression(x, targets, noise_variance=pd.Series({"q": 4.0, "p": 0.01}))
+    assert model.noise_variance.tolist() == pytest.approx([0.01, 4.0])
+    assert_close(model.predict(x).log_prob(targets[["q", "p"]]), model.predict(x).log_prob(targets.to_numpy()))
+    with pytest.raises(ValueError, match="2 points or the 2 columns"):
+        model.predict(x, noise_variance=[1.0, 2.0])
+
+
+def test_raw_values_are_not_read_through_another_transform():
+    x, y = data(5)
+    with pytest.raises(ValueError, match="through softplus"):
+        GPRegression(x, y, kernel=K.ScaleKernel(K.MaternKernel(ard_num_dims=3))).load_state_dict(
+            GPRegression(x, y).state_dict()
+        )
 
 
 def test_a_given_noise_is_in_the_units_of_every_column():

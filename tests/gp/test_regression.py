@@ -155,9 +155,7 @@ def test_round_trips():
     restored.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     for twin in (restored, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_close(vars(twin.predict(x + 1)), vars(model.predict(x + 1)))
-    assert {"x", "y", "column_scale", "raw_noise", "mean.raw_constant", "kernel.raw_outputscale"} <= set(
-        model.state_dict()
-    )
+    assert {"x", "y", "raw_noise", "mean.raw_constant", "kernel.raw_outputscale"} <= set(model.state_dict())
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e9])

@@ -57,3 +57,29 @@ def test_a_users_optimiser_reaches_the_kernel():
     (-sum(model.log_evidence() for model in models)).backward()
     optimizer.step()
     assert all(model.kernel is kernel for model in models) and not models[0].predict(X).mean.equal(before)
+
+
+class Indirect(K.Kernel):
+    """It reaches its network by a list and a bound method, and keeps a tensor in a list."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(1, 1)
+        self.parts, self.embed, self.heights = [self.net], self.stretch, [torch.ones(25)]
+
+    def stretch(self, x):
+        return self.parts[0](x)
+
+    def forward(self, x1, x2, **params):
+        first, second = (self.heights[0][(8 * x).long().clamp(0, 24)] for x in (x1, x2))
+        return first * second.mT * (-(self.embed(x1) - self.embed(x2).mT).square()).exp()
+
+
+def test_copies_and_freshness_follow_lists_and_bound_methods():
+    kernel = Indirect()
+    first = GPRegression(X, WAVE, kernel=kernel).fit()
+    before = first.predict_mean(X)
+    GPRegression(X, LINE, kernel=kernel).fit()
+    assert first.predict_mean(X).equal(before)
+    first.kernel.heights[0][3] = 0.0
+    assert not first.predict_mean(X).equal(before)

@@ -37,7 +37,7 @@ def test_the_evidence_and_its_gradient_wait_once(sample):
 
 def test_the_laplace_evidence_waits_once_for_each_factorisation(sample, monkeypatch):
     x, y = sample
-    model = GPClassification(x, y > y.median())
+    model = GPClassification(x, y > y.median(), inference="laplace")
     factored = []
     diagonal = mode.Diagonal
     monkeypatch.setattr(mode, "Diagonal", lambda *parts: factored.append(parts) or diagonal(*parts))

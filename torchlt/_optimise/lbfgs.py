@@ -17,6 +17,8 @@ class Optimum(NamedTuple):
     value: Tensor
     converged: Tensor
     evaluations: int
+    gain: Tensor
+    """Over the start."""
 
 
 def maximise(
@@ -36,6 +38,7 @@ def maximise(
     """
     point = start.clamp(*bounds)
     value, slope = evaluate(point)
+    first_value = value
     model, anchor = _Model(curvature(point), value), point
     renews = renews and model.curvature is not None
     active, converged = value.isfinite() & slope.isfinite().all(1), torch.zeros_like(value, dtype=torch.bool)
@@ -55,7 +58,7 @@ def maximise(
         # All that the loop must know from a card, in one wait.
         any_active, any_far = torch.stack([active, far]).any(1).tolist()
         if evaluations >= most or not any_active:
-            return Optimum(point, value, converged, evaluations)
+            return Optimum(point, value, converged, evaluations, value - first_value)
 
         new_value, new_slope = evaluate(trial)
         evaluations += 1

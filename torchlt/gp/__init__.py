@@ -5,6 +5,7 @@ from torchlt.gp._classification import GPClassification
 from torchlt.gp._conditioning import condition
 from torchlt.gp._drop_in import ExactMarginalLogLikelihood, predict
 from torchlt.gp._fitting.report import FitReport
+from torchlt.gp._observations import LikelihoodPrediction
 from torchlt.gp._prediction import ClassPrediction, Prediction
 from torchlt.gp._regression import GPRegression
 
@@ -14,6 +15,7 @@ __all__ = [
     "FitReport",
     "GPClassification",
     "GPRegression",
+    "LikelihoodPrediction",
     "Prediction",
     "condition",
     "predict",

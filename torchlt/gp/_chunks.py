@@ -8,19 +8,20 @@ from torch import Tensor
 
 from torchlt._core import memory
 from torchlt._elementwise.dispatch import is_eager
+from torchlt.gp._crew import SILENT, Crew
 
 OfPoints = Callable[[Tensor], tuple[Tensor, ...]]
 _FEWEST_POINTS = 256
 
 
-def in_chunks(function: OfPoints, new: Tensor, point_bytes: int, dim: int) -> tuple[Tensor, ...]:
+def in_chunks(function: OfPoints, new: Tensor, point_bytes: int, dim: int, crew: Crew = SILENT) -> tuple[Tensor, ...]:
     """Apply a function of points (..., m, d) to a few at a time, joining its results along ``dim``."""
     length = max(_FEWEST_POINTS, memory.chunk_length(point_bytes, new.device))
     if new.shape[-2] <= length:
         with torch.set_grad_enabled(follows_gradients(new)):
             return function(new)
     if is_eager([new]):
-        results: tuple[Tensor, ...] = _InChunks.apply(function, new, length, dim)
+        results: tuple[Tensor, ...] = _InChunks.apply(function, new, length, dim, crew)
         return results
     parts = zip(*map(function, new.split(length, -2)), strict=True)
     return tuple(torch.cat(part, dim) for part in parts)
@@ -36,15 +37,17 @@ class _InChunks(torch.autograd.Function):
     whole: kept apart, between the next chunks' large temporaries, they would fragment the heap."""
 
     @staticmethod
-    def forward(ctx: Any, function: OfPoints, new: Tensor, length: int, dim: int) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, function: OfPoints, new: Tensor, length: int, dim: int, crew: Crew) -> tuple[Tensor, ...]:
         ctx.settings = (function, length, dim)
         ctx.save_for_backward(new)
         joined: list[Tensor] = []
-        for first in range(0, new.shape[-2], length):
-            results = function(new.detach()[..., first : first + length, :])
-            joined = joined or [_with_length(result, dim, new.shape[-2]) for result in results]
-            for whole, result in zip(joined, results, strict=True):
-                whole.narrow(dim, first, result.shape[dim]).copy_(result)
+        with crew.bar(new.shape[-2], "point") as bar:
+            for first in range(0, new.shape[-2], length):
+                results = function(new.detach()[..., first : first + length, :])
+                joined = joined or [_with_length(result, dim, new.shape[-2]) for result in results]
+                for whole, result in zip(joined, results, strict=True):
+                    whole.narrow(dim, first, result.shape[dim]).copy_(result)
+                bar.update(results[0].shape[dim])
         return tuple(joined)
 
     @staticmethod
@@ -56,7 +59,7 @@ class _InChunks(torch.autograd.Function):
             points = new[..., first : first + length, :]
             weights = [weight.narrow(dim, first, points.shape[-2]) for weight in upstream]
             slopes[..., first : first + length, :] = _slope(function, points, weights)
-        return None, slopes, None, None
+        return None, slopes, None, None, None
 
 
 def _with_length(like: Tensor, dim: int, length: int) -> Tensor:

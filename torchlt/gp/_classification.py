@@ -1,4 +1,4 @@
-"""Gaussian-process classification by the Laplace approximation."""
+"""Gaussian-process classification."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ from torch import Tensor
 
 from torchlt._core.inputs import TensorLike, as_integer
 from torchlt._core.random import derive_seed
+from torchlt._core.ranks import Group, collective
 from torchlt.gp import _defaults, _probabilities
+from torchlt.gp._crew import Crew
 from torchlt.gp._data import Data, targets_for
 from torchlt.gp._fitting.guide import Guide
 from torchlt.gp._inference.base import Inference, Moments, Problem
@@ -18,6 +20,7 @@ from torchlt.gp._kernels.covariance import select
 from torchlt.gp._labels import encode
 from torchlt.gp._model import Model, normal
 from torchlt.gp._prediction import ClassPrediction
+from torchlt.gp._sites.rules import Propagation, Rule
 from torchlt.likelihoods import Bernoulli, Categorical, Likelihood
 
 _FIRST_VARIANCE = 4.0
@@ -26,7 +29,17 @@ _FIRST_VARIANCE = 4.0
 class GPClassification(Model):
     """Labels from a latent Gaussian process, through the logit or probit link or, for three or more, the softmax.
 
-    ``classes`` names all the classes, for a sample that may lack some.
+    Args:
+        x: Inputs, as for `GPRegression`.
+        y: A label for each row: integers, booleans or strings.
+        kernel: Any gpytorch kernel, which the classes share and `fit` changes in place. By default a scaled
+            Matérn-5/2 under weak priors.
+        mean: Any gpytorch mean. By default zero.
+        likelihood: ``Bernoulli()``, ``Bernoulli("probit")`` or ``Categorical()``. By default it follows the classes.
+        classes: All the classes, for a sample that may lack some.
+        inference: "ep", the default, is expectation propagation, whose probabilities are calibrated.
+            "laplace" is the Laplace approximation.
+        neighbours: For many rows, how many others each is conditioned on, in Vecchia's approximation. By default all.
 
     >>> model = GPClassification([0, 1, 2, 7, 8, 9], ["low"] * 3 + ["high"] * 3).fit()
     >>> model.classes.tolist(), model.predict([1.5, 8.5]).labels.tolist()
@@ -45,8 +58,11 @@ class GPClassification(Model):
         mean: Any = None,
         likelihood: Likelihood | None = None,
         classes: TensorLike | None = None,
+        inference: str | None = None,
+        neighbours: int | None = None,
     ) -> None:
         super().__init__()
+        self.inference = _read_inference(inference, neighbours)
         inputs, kernel_batch = self._read_training_inputs(x, kernel), getattr(kernel, "batch_shape", torch.Size())
         numbers, self._classes = encode(y, classes)
         self._gives_tensors = isinstance(y, Tensor)
@@ -73,7 +89,7 @@ class GPClassification(Model):
             )
         self._adopt(inputs, targets, kernel, gpytorch.means.ZeroMean() if mean is None else mean)
         self._restrained = is_default
-        self._require_room()
+        self._set_neighbours(neighbours)
 
     @property
     def classes(self) -> Tensor | np.ndarray:
@@ -82,7 +98,7 @@ class GPClassification(Model):
 
     @property
     def mode(self) -> Tensor:
-        """The likeliest latent values at the training points."""
+        """The likeliest latent values at the training points, under the approximation."""
         posterior = self._state().posterior
         if isinstance(posterior, AtMode):
             return posterior.mode.f.squeeze(-1).clone()
@@ -90,7 +106,7 @@ class GPClassification(Model):
 
     @property
     def converged(self) -> Tensor:
-        """Whether Newton's method reached the mode."""
+        """Whether the method of inference reached its fixed point."""
         return self._state().posterior.converged
 
     def log_evidence(self, x: TensorLike = None) -> Tensor:
@@ -101,17 +117,33 @@ class GPClassification(Model):
             raise ValueError(f"x needs the model's {data.n} rows, got shape {tuple(inputs.shape)}")
         return self._log_evidence(data._replace(x=inputs))
 
-    def predict(self, x: TensorLike, *, plug_in: bool = False, draws: int = 4096, seed: int = 0) -> ClassPrediction:
+    @collective
+    def predict(
+        self,
+        x: TensorLike,
+        *,
+        plug_in: bool = False,
+        draws: int = 4096,
+        seed: int = 0,
+        progress: bool = True,
+        group: Group = None,
+    ) -> ClassPrediction:
         """Latent moments and probabilities at each point of x, differentiable in x alone.
 
-        Probabilities are integrated over the latent posterior: for the softmax, with ``draws`` quasi-random points.
-        With ``plug_in`` they are those of the latent mean.
+        Args:
+            x: The points.
+            plug_in: Whether probabilities are those of the latent mean, and not integrated over the posterior.
+            draws: The number of quasi-random points with which the softmax is integrated.
+            seed: For those points.
+            progress: Whether a long call shows a progress bar.
+            group: A ``torch.distributed`` group whose ranks share the points. Each passes and gets them all, with no
+                gradients.
         """
 
         def summarise(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
             return moments.shift, moments.variance, self._probabilities(moments, plug_in, draws, seed)
 
-        return self._prediction(*self._at_points(self._read_new(x), summarise))
+        return self._prediction(*self._at_points(self._read_new(x), summarise, Crew(group, progress)))
 
     def posterior(self, x: TensorLike) -> gpytorch.distributions.MultivariateNormal:
         """The joint distribution of the latent values at x; for the softmax, a multitask one of shape (m, classes)."""
@@ -122,9 +154,17 @@ class GPClassification(Model):
         return gpytorch.distributions.MultitaskMultivariateNormal(mean, flat.lazy_covariance_matrix)
 
     def leave_one_out(self, *, draws: int = 4096, seed: int = 0) -> ClassPrediction:
-        """For each training point, the posterior with its own term divided out. The mode is not found again."""
+        """For each training point, the posterior with its own term divided out and the others as they are.
+
+        Args:
+            draws: As for `predict`.
+            seed: As for `predict`.
+        """
         moments = self._left_out()
         return self._prediction(moments.shift, moments.variance, self._probabilities(moments, False, draws, seed))
+
+    def _upgrade_pickle(self) -> None:
+        self.inference = "laplace"
 
     def _description(self) -> dict[str, Any]:
         return super()._description() | {
@@ -132,12 +172,14 @@ class GPClassification(Model):
             "dtype": self._classes.dtype.str,
             "tensors": self._gives_tensors,
             "link": getattr(self.likelihood, "link", "softmax"),
+            "inference": self.inference,
         }
 
     def _take_description(self, description: dict[str, Any]) -> None:
         super()._take_description(description)
         self._classes = np.array(description["classes"], description["dtype"])
         self._gives_tensors = description["tensors"]
+        self.inference = description.get("inference", "laplace")  # version 1 had no other
         self.likelihood = Categorical() if description["link"] == "softmax" else Bernoulli(description["link"])
 
     def _probabilities(self, moments: Moments, plug_in: bool, draws: int, seed: int) -> Tensor:
@@ -153,7 +195,7 @@ class GPClassification(Model):
     def _prediction(self, mean: Tensor, variance: Tensor, probabilities: Tensor) -> ClassPrediction:
         best = probabilities.argmax(-1) if self.likelihood.takes_vectors else (mean[..., 0] > 0).long()
         labels = self.classes[best if self._gives_tensors else best.cpu().numpy()]
-        return ClassPrediction(mean.squeeze(-1), variance.squeeze(-1), probabilities, labels)
+        return ClassPrediction(mean.squeeze(-1), variance.squeeze(-1), probabilities, labels)._of_classes(self._classes)
 
     @property
     def _outputs(self) -> int:
@@ -171,14 +213,28 @@ class GPClassification(Model):
         mean = self._mean_at(parts.mean, data.x)
         return Problem(parts.kernel, select(parts.kernel, data.x), mean, data.y, likelihood=parts.likelihood)
 
+    def _rule(self) -> type[Rule]:
+        return Propagation
+
     def _method(self, problem: Problem) -> Inference:
-        return Laplace()
+        return Laplace() if self.inference == "laplace" else super()._method(problem)
 
     def _guide(self, data: Data) -> Guide:
         numbers = torch.arange(len(self._classes), device=data.y.device)
         guide = Guide(
             data.y.new_full(self.batch_shape, _FIRST_VARIANCE), (data.y == numbers[-self._outputs :]).double()
         )
-        if self._restrained:
+        if self._restrained and self.inference == "laplace":
             _defaults.restrain_laplace(guide, self.kernel, data.x)
+        elif self._restrained:
+            _defaults.restrain_lengthscales(guide, self.kernel, data.x)
+            _defaults.restrain_signal(guide, self.kernel, self._output_scale, guide.variance[..., None])
         return guide
+
+
+def _read_inference(inference: str | None, neighbours: int | None) -> str:
+    if inference not in (None, "ep", "laplace"):
+        raise ValueError(f"inference must be 'ep', 'laplace' or None, got {inference!r}")
+    if inference == "laplace" and neighbours is not None:
+        raise ValueError("neighbours= works by expectation propagation, so leave inference='laplace' out")
+    return inference or "ep"

@@ -37,23 +37,32 @@ def positive() -> gpytorch.constraints.Positive:
     return gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
 
 
-def restrain_kernel(guide: Guide, kernel: gpytorch.kernels.Kernel, x: Tensor) -> None:
-    """Put normal priors on the default kernel's logarithms, about the data's own scale.
+def restrain_lengthscales(guide: Guide, kernel: gpytorch.kernels.Kernel, x: Tensor) -> None:
+    """Put a normal prior on each log lengthscale, about the data's own scale.
 
-    Typical lengthscales grow as the root of the dimension, so that many inputs do not make every point a stranger.
+    That grows as the root of the dimension, so that many inputs do not make every point a stranger to the others.
     """
-    log_lengths, log_variance = kernel.base_kernel.raw_lengthscale, kernel.raw_outputscale
-    length_centres = typical_lengthscales(x).log()
-    variance_centre = guide.variance.log() + _VARIANCE_CENTRE
+    log_lengths, centres = kernel.base_kernel.raw_lengthscale, typical_lengthscales(x).log()
 
     def log_prior() -> Tensor:
-        offsets = log_lengths - length_centres
-        scores = torch.where(offsets > 0, offsets / _LONGER, offsets / _SHORTER)
-        variance_score: Tensor = (log_variance - variance_centre) / _VARIANCE_SPREAD
-        return -(variance_score.square() + scores.square().sum((-2, -1))) / 2
+        offsets = log_lengths - centres
+        return -torch.where(offsets > 0, offsets / _LONGER, offsets / _SHORTER).square().sum((-2, -1)) / 2
 
     guide.log_priors.append(log_prior)
-    guide.stiffness |= {log_lengths: _LONGER**-2, log_variance: _VARIANCE_SPREAD**-2}
+    guide.stiffness[log_lengths] = _LONGER**-2
+
+
+def restrain_signal(
+    guide: Guide, kernel: gpytorch.kernels.Kernel, scales: Callable[[], Tensor], variances: Tensor
+) -> None:
+    """Put a normal prior on each output's log signal variance, a little above its ``variances`` (..., outputs)."""
+
+    def log_prior() -> Tensor:
+        log_variances: Tensor = kernel.raw_outputscale[..., None] + 2 * scales()[..., 0, :].log()
+        return -((log_variances - variances.log() - _VARIANCE_CENTRE) / _VARIANCE_SPREAD).square().sum(-1) / 2
+
+    guide.log_priors.append(log_prior)
+    guide.stiffness[kernel.raw_outputscale] = _VARIANCE_SPREAD**-2
 
 
 def restrain_noise(guide: Guide, log_noise: Callable[[], Tensor], variances: Tensor) -> None:

@@ -2,17 +2,22 @@
 
 from typing import Any
 
+import gpytorch
 import torch
 from torch import Tensor, nn
+
+_BOOKKEEPING = frozenset(vars(gpytorch.Module())) - {"training"}
 
 
 def settings_of(model: nn.Module) -> list[Any]:
     """Every tensor and plain setting in a model, and the identity of each of its modules."""
-    settings: list[Any] = []
+    settings: list[Any] = [gpytorch.settings.sgpr_diagonal_correction.on()]
     for module in model.modules():
-        settings.append(id(module))
-        for held in (vars(module), module._parameters, module._buffers):
-            settings += [value for value in held.values() if isinstance(value, Tensor | float | int | str)]
+        held = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+        held += [*module._parameters.values(), *module._buffers.values()]
+        for container in [value for value in held if type(value) in (list, tuple, dict)]:
+            held += container.values() if isinstance(container, dict) else container
+        settings += [id(module), *(value for value in held if isinstance(value, Tensor | float | int | str))]
     return settings
 
 

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from torchlt._core.autograd import in_transform, is_transformed, outside_transforms
 from torchlt._core.inputs import TensorLike, as_integer
 from torchlt._core.memory import require_memory
+from torchlt._core.random import checksum
+from torchlt._core.ranks import Group, collective, require_same
 from torchlt._evaluation.predictors import fitting
 from torchlt.gp import _chunks, _freshness, _sharing
 from torchlt.gp._columns import Columns
+from torchlt.gp._crew import SILENT, Crew
 from torchlt.gp._data import Data, read_inputs
 from torchlt.gp._fitting import search
 from torchlt.gp._fitting.guide import Guide
@@ -23,9 +26,16 @@ from torchlt.gp._fitting.report import FitReport
 from torchlt.gp._inference.base import Inference, Moments, Posterior, Problem
 from torchlt.gp._inference.conditioned import Prior, prior_of
 from torchlt.gp._inference.dense import posterior_root
+from torchlt.gp._inference.exact import Exact
+from torchlt.gp._inference.low_rank import LowRank
 from torchlt.gp._kernels.covariance import select
 from torchlt.gp._kernels.stationary import covariance_of
+from torchlt.gp._sites.method import SiteInference
+from torchlt.gp._sites.rules import Rule
+from torchlt.gp._sites.terms import Sites
 from torchlt.gp._summary import describe
+from torchlt.gp._vecchia.layout import Layouts
+from torchlt.gp._vecchia.method import Vecchia
 
 _FORMAT = 2
 _PROBED_ROWS = 4
@@ -36,6 +46,8 @@ class Solved(NamedTuple):
 
     posterior: Posterior
     parts: nn.ModuleDict
+    scale: Tensor
+    """The model's `_output_scale`."""
     settings: list[Any]
 
 
@@ -51,17 +63,33 @@ class Model(nn.Module, ABC):
     """How tables are read, if the model was built from one."""
     report: FitReport | None = None
     """How the last `fit` went."""
+    neighbours: int | None = None
+    """How many rows each block or prediction is conditioned on, or ``None`` for all."""
     _restrained = False
     """Whether the kernel is the default, which is fitted under priors."""
     _smallest_subset = 400
     _cached: Solved | None = None
+    _sites: Sites | None = None
+    """Where the last search for sites ended. The next starts there, and a stored model so predicts as it did."""
+    _layouts: Layouts | None = None
 
     @abstractmethod
     def _problem(self, data: Data, parts: Any = None) -> Problem:
         """The prior and targets, from the model's own kernel, mean and likelihood or from copies of them."""
 
     @abstractmethod
-    def _method(self, problem: Problem) -> Inference: ...
+    def _rule(self) -> type[Rule] | None:
+        """How sites are revised, or ``None`` under Gaussian noise."""
+
+    def _method(self, problem: Problem) -> Inference:
+        rule = self._rule()
+        sites = self._sites and self._sites.mapped(lambda values: values.to(problem.x.device))
+        if self.neighbours is not None and self.neighbours < problem.n:
+            self._layouts = self._layouts or Layouts()
+            return Vecchia(self.neighbours, self._layouts, rule, sites)
+        if rule is not None:
+            return SiteInference(rule, sites)
+        return LowRank() if LowRank.suits(problem) else Exact()
 
     @abstractmethod
     def _guide(self, data: Data) -> Guide: ...
@@ -83,14 +111,17 @@ class Model(nn.Module, ABC):
         self.columns = Columns.of(x, kernel)
         return read_inputs(x if self.columns is None else self.columns.read(x))
 
+    def _move_parts(self, device: torch.device) -> None:
+        _sharing.claim(self, [parameter for parameter in self.parameters() if parameter.device != device])
+        for part in self.children():
+            part.to(device, torch.float64)
+
     def _adopt(self, x: Tensor, y: Tensor, kernel: Any, mean: Any) -> None:
         """Take the data (..., n, ·), a kernel and a mean, and refuse what cannot work."""
         if not isinstance(kernel, gpytorch.kernels.Kernel) or not isinstance(mean, gpytorch.means.Mean):
             raise TypeError(f"kernel and mean must be a gpytorch Kernel and Mean, got {kernel!r} and {mean!r}")
         self.kernel, self.mean = kernel, mean
-        _sharing.claim(self, [parameter for parameter in self.parameters() if parameter.device != x.device])
-        for part in self.children():
-            part.to(x.device, torch.float64)
+        self._move_parts(x.device)
         if kernel.num_outputs_per_input(x, x) != 1:
             raise ValueError(
                 f"{type(kernel).__name__} has several rows for each point; give each output its own row with a task "
@@ -102,11 +133,21 @@ class Model(nn.Module, ABC):
             # A tensor that needs gradients is held as it is, so that an optimiser's steps on it are seen.
             held = values if values.requires_grad else values.to(x.device, torch.float64, copy=True)
             self.register_buffer(name, held)
-        if x.numel():  # some kernels make their buffers at the first call, and a state_dict needs them
-            self._probe(self.x)
+        self._wake_kernel(self.x if x.shape[-2] else self.x.new_zeros(*x.shape[:-2], 1, x.shape[-1]))
+
+    def _wake_kernel(self, x: Tensor) -> None:
+        """Some kernels draw or make their buffers at the first call, and every copy and state_dict needs the same."""
+        if x.numel():
+            self._probe(x)
 
     @torch.no_grad()
-    def _require_room(self) -> None:
+    def _set_neighbours(self, neighbours: int | None) -> None:
+        """The last step of making a model, which refuses one that is too large."""
+        self.neighbours = None if neighbours is None else as_integer(neighbours, "neighbours")
+        if neighbours is not None and self.batch_shape:
+            raise ValueError(
+                f"neighbours= is for one GP, not a batch of {tuple(self.batch_shape)}; make a model for each"
+            )
         if self.x.numel():
             problem = self._problem(self._data())
             self._method(problem).require_room(problem)
@@ -117,6 +158,8 @@ class Model(nn.Module, ABC):
     def _read_new(self, x: TensorLike) -> Tensor:
         encoded = x if self.columns is None else self.columns.read(x)
         new = read_inputs(encoded, self.x.shape[-1]).to(self.x.device, torch.float64)
+        if not self.x.shape[-1] and not in_transform():
+            self._wake_kernel(new)
         try:
             return new.expand(*torch.broadcast_shapes(self.batch_shape, new.shape[:-2]), -1, -1)
         except RuntimeError as error:
@@ -124,7 +167,16 @@ class Model(nn.Module, ABC):
                 f"x of shape {tuple(new.shape)} does not suit a batch of {tuple(self.batch_shape)}"
             ) from error
 
-    def fit(self, *, max_evaluations: int = 400, restarts: int = 0, seed: int = 0, progress: bool = True) -> Self:
+    @collective
+    def fit(
+        self,
+        *,
+        max_evaluations: int = 400,
+        restarts: int = 0,
+        seed: int = 0,
+        progress: bool = True,
+        group: Group = None,
+    ) -> Self:
         """Maximise the log evidence plus the log priors, over the parameters that require gradients.
 
         Args:
@@ -132,6 +184,8 @@ class Model(nn.Module, ABC):
             restarts: How many random starts to try, beside those that follow from the data.
             seed: For the random starts. The global generators are left alone.
             progress: Whether a long fit shows a progress bar.
+            group: A ``torch.distributed`` group whose ranks share the blocks of a model with ``neighbours``.
+                Each holds the same model with all its data, and ends with the same fit.
 
         Returns:
             The model, whose ``report`` says how the fit went.
@@ -141,7 +195,11 @@ class Model(nn.Module, ABC):
             as_integer(restarts, "restarts", 0),
             as_integer(seed, "seed", 0),
             progress,
+            group,
         )
+        if group is not None and self.neighbours is None:
+            raise ValueError("group= shares out the blocks of a model with neighbours=, and an exact GP has none")
+        require_same(lambda: self._fingerprint() | {"effort": effort[:3]}, group)
         if not self.x.numel():
             raise ValueError("a fit needs at least one point, and this model has no data; call add_observations")
         free = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -151,8 +209,9 @@ class Model(nn.Module, ABC):
         try:
             with fitting(self.x.device):
                 outcome = search.fit(self, effort)
-                evidence = self._state().posterior.log_evidence + self._change_of_units(self.x.shape[-2])
-            self.report = FitReport(*outcome, evidence)
+                posterior = self._solve(outcome.method.posterior).posterior
+                evidence = posterior.log_evidence + self._change_of_units(self.x.shape[-2]).detach()
+            self.report = FitReport(outcome.converged & posterior.converged, *outcome[1:3], evidence)
         except BaseException:  # Ctrl-C too: the parameters may be at some wild trial point
             with torch.no_grad():
                 for parameter, value in zip(free, before, strict=True):
@@ -160,16 +219,30 @@ class Model(nn.Module, ABC):
             raise
         return self
 
+    def _fingerprint(self) -> dict[str, Any]:
+        data = [values for values in self._data() if values is not None]
+        return {
+            "neighbours": self.neighbours,
+            "the checksum of the data": checksum(*data),
+            "the checksum of the hyperparameters": checksum(*self.parameters(), dtype=torch.float32),
+            "having been used": self._sites is not None,
+        }
+
     def _log_evidence(self, data: Data) -> Tensor:
         if not data.n:
             return data.y.new_zeros(self.batch_shape)
         problem = self._problem(data)
-        return self._method(problem).log_evidence(problem) + self._change_of_units(data.n)
+        method = self._method(problem)
+        value = method.log_evidence(problem)
+        self._sites = method.sites
+        return value + self._change_of_units(data.n)
 
     def _change_of_units(self, n: int) -> Tensor:
-        return -n * self._output_scale().log().sum((-2, -1))
+        return -n * self._output_scale().log().sum((-2, -1)).expand(self.batch_shape)
 
-    def _at_points(self, new: Tensor, summarise: Callable[[Moments], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    def _at_points(
+        self, new: Tensor, summarise: Callable[[Moments], tuple[Tensor, ...]], crew: Crew = SILENT
+    ) -> tuple[Tensor, ...]:
         """Results (..., m, k) from the posterior at each point, whose ``shift`` is here the whole mean."""
         solved = self._state()
 
@@ -177,30 +250,30 @@ class Model(nn.Module, ABC):
             moments = solved.posterior.marginals(select(solved.parts.kernel, points))
             return summarise(self._in_data_units(solved, points, moments))
 
-        return self._in_chunks(at, new, solved)
+        return crew.joined(lambda points: self._in_chunks(at, points, solved, crew), new)
 
     def _means(self, new: Tensor) -> Tensor:
         solved = self._state()
 
         def at(points: Tensor) -> tuple[Tensor]:
             shift = solved.posterior.shift(select(solved.parts.kernel, points))
-            return (self._mean_at(solved.parts.mean, points) + shift * self._output_scale(),)
+            return (self._mean_at(solved.parts.mean, points) + shift * solved.scale,)
 
-        return self._in_chunks(at, new, solved)[0]
+        return self._in_chunks(at, new, solved, SILENT)[0]
 
-    def _in_chunks(self, at: _chunks.OfPoints, new: Tensor, solved: Solved) -> tuple[Tensor, ...]:
+    def _in_chunks(self, at: _chunks.OfPoints, new: Tensor, solved: Solved, crew: Crew) -> tuple[Tensor, ...]:
         """Batch dimensions that only the points have become more points."""
         extra = new.ndim - 2 - len(self.batch_shape)
         point_bytes = solved.posterior.point_bytes * new.shape[extra:-2].numel()
         if not extra:
-            return _chunks.in_chunks(at, new, point_bytes, -2)
+            return _chunks.in_chunks(at, new, point_bytes, -2, crew)
         stacked = new.flatten(0, extra - 1).movedim(0, -3)
-        results = _chunks.in_chunks(at, stacked.flatten(-3, -2), point_bytes, -2)
+        results = _chunks.in_chunks(at, stacked.flatten(-3, -2), point_bytes, -2, crew)
         by_set = (result.unflatten(-2, stacked.shape[-3:-1]).movedim(-3, 0) for result in results)
         return tuple(result.unflatten(0, new.shape[:extra]) for result in by_set)
 
     def _in_data_units(self, solved: Solved, points: Tensor, moments: Moments) -> Moments:
-        scale = self._output_scale()
+        scale = solved.scale
         mean = self._mean_at(solved.parts.mean, points) + moments.shift * scale
         return Moments(mean, (moments.variance * scale.square()).expand_as(mean), moments.coupling)
 
@@ -211,7 +284,8 @@ class Model(nn.Module, ABC):
 
     def _joint(self, new: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (..., m, outputs), and the covariance as `Posterior.joint` lays it out."""
-        solved, scale = self._state(), self._output_scale()
+        solved = self._state()
+        scale = solved.scale
         m, outputs = new.shape[-2], self._outputs
         matrices = new.shape[:-2].numel() * (outputs**2 if solved.posterior.couples_outputs else outputs)
         require_memory(40 * matrices * m**2, new.device, f"a joint posterior of {m:,} points")
@@ -232,8 +306,9 @@ class Model(nn.Module, ABC):
         """`_joint`, with Cholesky factors in place of the covariances."""
         mean, covariance = self._joint(new)
         with torch.no_grad():
-            kernel = self._state().parts.kernel
-            prior = prior_of(kernel, select(kernel, new), full=False)[..., None, :] * self._output_scale().mT.square()
+            solved = self._state()
+            kernel = solved.parts.kernel
+            prior = prior_of(kernel, select(kernel, new), full=False)[..., None, :] * solved.scale.mT.square()
         prior = prior.repeat_interleave(covariance.shape[-1] // max(1, new.shape[-2]), -1)
         return mean, posterior_root(covariance, prior)
 
@@ -248,11 +323,10 @@ class Model(nn.Module, ABC):
                 return self._state()
         if self._cached is None or not _freshness.are_same(self._cached.settings, self._settings()):
             self._cached = None
-            self._solve(lambda problem: None)
-        assert self._cached is not None
+            return self._solve(lambda problem: None)
         return self._cached
 
-    def _solve(self, shortcut: Callable[[Problem], Posterior | None]) -> None:
+    def _solve(self, shortcut: Callable[[Problem], Posterior | None]) -> Solved:
         """Cache the posterior: the one that ``shortcut`` gives, if it does."""
         with fitting(self.x.device), torch.no_grad():
             parts = _sharing.snapshot(nn.ModuleDict(dict(self.named_children())), frozen=True)
@@ -261,8 +335,13 @@ class Model(nn.Module, ABC):
                 posterior = shortcut(problem) or self._method(problem).posterior(problem)
             else:
                 posterior = Prior(problem)
-            self._cached = Solved(posterior, parts, _freshness.copied(self._settings()))
+            self._cached = Solved(posterior, parts, self._output_scale(), _freshness.copied(self._settings()))
+        self._sites = posterior.sites
         _sharing.register(self, in_use=True)
+        return self._cached
+
+    def _sites_to_store(self) -> Sites | None:
+        return self._sites if self._cached is None else self._cached.posterior.sites
 
     def _settings(self) -> list[Any]:
         settings = _freshness.settings_of(self)
@@ -297,11 +376,14 @@ class Model(nn.Module, ABC):
         return super()._apply(moved, recurse)  # type: ignore[no-any-return]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_cached": None, "_format": _FORMAT}  # type: ignore[no-any-return]
+        sites = self._sites_to_store()
+        own = {"_cached": None, "_layouts": None, "_sites": sites and tuple(sites), "_format": _FORMAT}
+        return super().__getstate__() | own  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_version_1 = state.pop("_format", 1) == 1
         super().__setstate__(state)
+        self._sites = self._sites and Sites(*self._sites)
         if is_version_1:
             self._upgrade_pickle()
         _sharing.register(self, in_use=True)
@@ -311,25 +393,36 @@ class Model(nn.Module, ABC):
 
     def _description(self) -> dict[str, Any]:
         """What a state_dict needs beside tensors, in built-in types."""
-        return {"format": _FORMAT, "columns": self.columns and self.columns.to_state()}
+        return {
+            "format": _FORMAT,
+            "columns": self.columns and self.columns.to_state(),
+            "neighbours": self.neighbours,
+            "transforms": _transforms(self),
+        }
 
     def _take_description(self, description: dict[str, Any]) -> None:
         stored = description.get("columns")
         self.columns = stored and Columns.from_state(stored)
+        self.neighbours = description.get("neighbours")
 
     def get_extra_state(self) -> Tensor:
         """The description as bytes, since much code expects every value of a state_dict to be a tensor."""
         return torch.frombuffer(bytearray(repr(self._description()).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor | dict[str, Any]) -> None:
-        description = state if isinstance(state, dict) else ast.literal_eval(bytes(state.byte().tolist()).decode())
-        if description.get("format", 1) > _FORMAT:
-            raise ValueError("this state_dict was written by a later version of torchlt; upgrade to load it")
-        self._take_description(description)
+        self._take_description(_read_description(state))
         self._cached = None
         self.report = None
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (sites := self._sites_to_store()) is not None:
+            destination[f"{prefix}sites"] = torch.stack(sites)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        _require_same_form(_read_description(state.get(f"{prefix}_extra_state", {})), self)
+        sites = state.pop(f"{prefix}sites", None)
+        self._sites = None if sites is None else Sites(*sites.detach().to(torch.float64, copy=True))
         _sharing.claim(self, list(self.parameters()))
         _sharing.register(self, in_use=True)
         # A stored model may have gained observations, and the present data may be the caller's own tensors.
@@ -343,6 +436,32 @@ class Model(nn.Module, ABC):
 def normal(mean: Tensor, root: Tensor) -> gpytorch.distributions.MultivariateNormal:
     """A gpytorch distribution that holds its Cholesky factor, so that it samples exactly at any size."""
     return gpytorch.distributions.MultivariateNormal(mean, CholLinearOperator(TriangularLinearOperator(root)))
+
+
+def _read_description(state: Tensor | dict[str, Any]) -> dict[str, Any]:
+    """Version 1 stored a dictionary, or nothing."""
+    return state if isinstance(state, dict) else ast.literal_eval(bytes(state.byte().tolist()).decode())
+
+
+def _transforms(model: nn.Module) -> dict[str, str]:
+    """The name of what each constraint makes of its raw parameter."""
+    constraints = (
+        (name, part) for name, part in model.named_modules() if isinstance(part, gpytorch.constraints.Interval)
+    )
+    transforms = {name: part._transform for name, part in constraints}
+    return {name: getattr(each, "__name__", type(each).__name__).lower() for name, each in transforms.items()}
+
+
+def _require_same_form(description: dict[str, Any], model: nn.Module) -> None:
+    if description.get("format", 1) > _FORMAT:
+        raise ValueError("this state_dict was written by a later version of torchlt; upgrade to load it")
+    own = _transforms(model)
+    for name, stored in description.get("transforms", {}).items():
+        if own.get(name, stored) != stored:
+            raise ValueError(
+                f"{name} stored its raw values for {stored}, and this model would read them through {own[name]}; "
+                "load into a model that is built as the stored one was"
+            )
 
 
 def _is_gpytorchs(module: nn.Module) -> bool:

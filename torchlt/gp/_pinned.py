@@ -14,7 +14,7 @@ class Pinned:
 
     def __init__(self, model: Model) -> None:
         solved = model._state()
-        self._kernel = solved.parts.kernel
+        self._kernel, self._scale = solved.parts.kernel, solved.scale
         # Predictions read the solved state, which is frozen, and buffers, which are replaced and never written to.
         self._twin = object.__new__(type(model))
         vars(self._twin).update(vars(model), _buffers=dict(model._buffers), _state=lambda: solved)
@@ -28,7 +28,7 @@ class Pinned:
         """(..., outputs or 1, m)."""
         points = x.expand(*torch.broadcast_shapes(self._twin.batch_shape, x.shape[:-2]), -1, -1)
         variance = prior_of(self._kernel, select(self._kernel, points), full=False)
-        return variance[..., None, :] * self._twin._output_scale().mT.square()
+        return variance[..., None, :] * self._scale.mT.square()
 
 
 def noise_by_point(model: GPRegression) -> Tensor:

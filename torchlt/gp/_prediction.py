@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchlt._core.inputs import TensorLike, as_positive
+from torchlt.gp._columns import Columns
 from torchlt.gp._data import read_finite
+from torchlt.gp._labels import encode
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +21,13 @@ class Prediction:
     mean: Tensor
     variance: Tensor
     noise_variance: Tensor | None
+    _columns: ClassVar[Columns | None] = None
+
+    def _of_columns(self, columns: Columns | None) -> Self:
+        """Have `log_prob` match a frame of targets to these columns by name."""
+        if columns is not None and columns.by_name:
+            object.__setattr__(self, "_columns", columns)
+        return self
 
     @property
     def observed_mean(self) -> Tensor:
@@ -53,6 +63,7 @@ class Prediction:
         return -((self._read_targets(y) - self.mean).square() / variance + (2 * math.pi * variance).log()) / 2
 
     def _read_targets(self, y: TensorLike) -> Tensor:
+        y = y if self._columns is None else self._columns.read(y, "y")
         targets, shape = read_finite(y, "y", 0).to(self.mean), self.mean.shape
         if targets.shape == (*shape, 1):
             return targets[..., 0]
@@ -77,3 +88,22 @@ class ClassPrediction:
     variance: Tensor
     probabilities: Tensor
     labels: Tensor | np.ndarray
+    _classes: ClassVar[np.ndarray | None] = None
+
+    def _of_classes(self, classes: np.ndarray) -> Self:
+        object.__setattr__(self, "_classes", classes)
+        return self
+
+    def log_prob(self, y: TensorLike) -> Tensor:
+        """The log probability of a label at each point.
+
+        Args:
+            y: A label for each point, coded as the model's were.
+        """
+        classes = range(self.probabilities.shape[-1]) if self._classes is None else self._classes
+        numbers = encode(y, classes)[0].to(self.probabilities.device)
+        shape = self.probabilities.shape[:-1]
+        if numbers.shape not in (shape, (*shape, 1), shape[-1:]):
+            raise ValueError(f"y needs a label for each of the points, {tuple(shape)}, got {tuple(numbers.shape)}")
+        chosen = numbers.view(*shape, 1) if numbers.numel() == shape.numel() else numbers[:, None].expand(*shape, 1)
+        return self.probabilities.gather(-1, chosen)[..., 0].log()

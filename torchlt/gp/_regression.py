@@ -7,22 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from torchlt._core.inputs import TensorLike, as_tensor, require_finite
-from torchlt.gp import _defaults
-from torchlt.gp._columns import Columns
+from torchlt._core.ranks import Group, collective
+from torchlt.gp import _defaults, _targets
+from torchlt.gp._columns import Columns, is_table
+from torchlt.gp._crew import Crew
 from torchlt.gp._data import Data, read_finite, spread, targets_for
 from torchlt.gp._fitting.guide import Guide
-from torchlt.gp._inference.base import Inference, Moments, Problem
-from torchlt.gp._inference.exact import Exact
-from torchlt.gp._inference.low_rank import LowRank
+from torchlt.gp._inference.base import Moments, Problem
 from torchlt.gp._kernels.covariance import select
 from torchlt.gp._model import Model, normal
+from torchlt.gp._noise import Noise, read_noise, upgrade_from_version_1
+from torchlt.gp._observations import LikelihoodPrediction
 from torchlt.gp._prediction import Prediction
+from torchlt.gp._sites.rules import Rule, Variational
+from torchlt.likelihoods import Likelihood
+from torchlt.likelihoods.internal import LocationScale
 
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-10  # shares of the targets' variance
 
 
 class GPRegression(Model):
-    """y = f(x) + Gaussian noise, with f a Gaussian process.
+    """Targets from a Gaussian process f(x), with Gaussian noise or through another likelihood.
 
     Args:
         x: Inputs (n,), (n, dim), or (..., n, dim) for a batch; or a table, whose columns are then matched by name.
@@ -31,7 +36,10 @@ class GPRegression(Model):
         kernel: Any gpytorch kernel, which `fit` changes in place. By default a scaled Matérn-5/2 under weak priors.
         mean: Any gpytorch mean. By default a constant.
         noise_variance: A number, or one for each column, is where `fit` starts. One for each point is known and fixed.
-        fit_noise: Whether `fit` may change the noise.
+        fit_noise: Whether `fit` may change the noise, or the likelihood's parameters.
+        likelihood: Any scalar one of `torchlt.likelihoods` in place of Gaussian noise, such as ``Poisson()``. The
+            posterior is then a variational Gaussian. The scale of ``StudentT`` or ``Laplace`` is where `fit` starts.
+        neighbours: For many rows, how many others each is conditioned on, in Vecchia's approximation. By default all.
 
     >>> import math
     >>> x = torch.linspace(0, 6, 30)
@@ -40,10 +48,9 @@ class GPRegression(Model):
     """
 
     known_noise: Tensor | None
-    column_scale: Tensor
-    """The size of each column beside the first, which the default kernel suits. It is (..., 1, columns)."""
+    raw_column_scale: Tensor | None
     target_columns: Columns | None = None
-    likelihood = None
+    likelihood: Likelihood | None
 
     @torch.inference_mode(False)
     def __init__(
@@ -55,12 +62,20 @@ class GPRegression(Model):
         mean: Any = None,
         noise_variance: TensorLike = None,
         fit_noise: bool = True,
+        likelihood: Likelihood | None = None,
+        neighbours: int | None = None,
     ) -> None:
         super().__init__()
         inputs, targets = self._read_data(x, y, kernel)
-        values = targets.detach().double().expand(*self.batch_shape, -1, -1)
+        if likelihood is not None and noise_variance is not None:
+            raise ValueError("noise_variance is for Gaussian noise; under a likelihood, give that its scale")
+        self.likelihood = None if likelihood is None else _targets.adopted(likelihood, targets, fit_noise)
+        self._move_parts(inputs.device)
+        values = self._signal(targets.detach().double())
         scales = spread(values)
-        self.register_buffer("column_scale", scales / scales[..., :1] if kernel is None else torch.ones_like(scales))
+        # The default kernel suits the first column. With one size for all, a plain column could flatten a rich one.
+        learns_scales = kernel is None and targets.shape[-1] > 1
+        self.register_parameter("raw_column_scale", nn.Parameter(_log_ratios(scales)) if learns_scales else None)
 
         self._mean_by_column = mean is None and targets.shape[-1] > 1
         if mean is None:
@@ -69,11 +84,20 @@ class GPRegression(Model):
             mean.raw_constant.data.copy_(centre)
         is_default = kernel is None
         if is_default:
-            kernel = _defaults.default_kernel(inputs.detach().double(), scales[..., 0, 0].square())
+            variance = scales[..., 0, 0].square().clamp(min=_targets.least_variance(self.likelihood))
+            kernel = _defaults.default_kernel(inputs.detach().double(), variance)
         self._adopt(inputs, targets, kernel, mean)
         self._restrained = is_default
-        self._adopt_noise(noise_variance, fit_noise, scales[..., 0, :].square())
-        self._require_room()
+        if likelihood is None:
+            self._adopt_noise(noise_variance, fit_noise, scales.square())
+        else:
+            self.register_buffer("known_noise", None)
+        self._set_neighbours(neighbours)
+
+    def _signal(self, y: Tensor) -> Tensor:
+        """The targets on the latent function's scale, at the batch's shape."""
+        signal = y if self.likelihood is None else _targets.latent_signal(self.likelihood, y)
+        return signal.expand(*self.batch_shape, -1, -1)
 
     def _read_data(self, x: TensorLike, y: TensorLike, kernel: Any) -> tuple[Tensor, Tensor]:
         kernel_batch = getattr(kernel, "batch_shape", torch.Size())
@@ -91,21 +115,39 @@ class GPRegression(Model):
         return inputs, targets
 
     def _adopt_noise(self, noise_variance: TensorLike, fit_noise: bool, variances: Tensor) -> None:
-        """The targets' ``variances`` are (..., columns)."""
-        if noise_variance is None:
-            noise, is_known = _FIRST_NOISE * variances, False
-        else:
-            noise, is_known = self._read_noise(noise_variance, self.x.shape[-2])
-        self.register_buffer("known_noise", noise.squeeze(-1) if is_known else None)
-        if not is_known:
-            first = noise.maximum(_LEAST_NOISE * variances) if fit_noise else noise.expand_as(variances)
-            self.raw_noise = nn.Parameter(first.detach().log().squeeze(-1).clone(), requires_grad=fit_noise)
+        """The targets' ``variances`` are (..., 1, columns)."""
+        noise = Noise(_FIRST_NOISE * variances, is_by_point=False)
+        if noise_variance is not None:
+            noise = self._read_noise(noise_variance, self.x.shape[-2])
+        self.register_buffer("known_noise", noise.variance.squeeze(-1) if noise.is_by_point else None)
+        if not noise.is_by_point:
+            first = noise.variance.detach().maximum(_LEAST_NOISE * variances * fit_noise)[..., 0, :]
+            self.raw_noise = nn.Parameter(first.log().squeeze(-1), requires_grad=fit_noise)
             self.raw_noise_constraint = _defaults.positive().to(variances)
 
     @property
+    def column_scale(self) -> Tensor:
+        """The size of each column's signal beside the first's, (..., 1, columns). It is 1 under your own kernel."""
+        if self.raw_column_scale is None:
+            return torch.ones(*self.batch_shape, 1, self.y.shape[-1], dtype=torch.float64, device=self.x.device)
+        return nn.functional.pad(self.raw_column_scale, (1, 0)).exp()[..., None, :]
+
+    @property
     def noise_variance(self) -> Tensor:
-        """A variance for each GP in the batch and each of several columns or, where it is known, for each point."""
+        """A variance for each GP in the batch and each of several columns or, where it is known, for each point.
+
+        Under a location likelihood it is that of the noise, and under any other there is none.
+        """
+        if self.likelihood is not None:
+            if not isinstance(self.likelihood, LocationScale):
+                raise AttributeError("noise_variance")
+            return self.likelihood.variance(self.y.new_zeros(self.batch_shape))
         return self.raw_noise.exp() if self.known_noise is None else self.known_noise
+
+    @property
+    def converged(self) -> Tensor:
+        """Under a likelihood, whether the approximate posterior settled."""
+        return self._state().posterior.converged
 
     @property
     def jitter(self) -> Tensor:
@@ -130,18 +172,24 @@ class GPRegression(Model):
             )
         return self._log_evidence(Data(inputs, targets, data.noise))
 
-    def predict(self, x: TensorLike, *, noise_variance: TensorLike = None) -> Prediction:
+    @collective
+    def predict(
+        self, x: TensorLike, *, noise_variance: TensorLike = None, progress: bool = True, group: Group = None
+    ) -> Prediction:
         """The posterior at each point, differentiable in x alone. Memory is linear in the number of points.
 
         Args:
             x: The points.
             noise_variance: That of new observations there, in any form that the model takes. By default the model's.
+            progress: Whether a long call shows a progress bar.
+            group: A ``torch.distributed`` group whose ranks share the points. Each passes and gets them all, with no
+                gradients.
         """
         new = self._read_new(x)
-        noise = self._noise() if self.known_noise is None else None
+        noise = self._noise() if self.known_noise is None and self.likelihood is None else None
         if noise_variance is not None:
-            noise = self._noise_by_point(noise_variance, new.shape[-2])
-        mean, variance = self._at_points(new, lambda moments: moments[:2])
+            noise = self._read_noise(noise_variance, new.shape[-2]).variance
+        mean, variance = self._at_points(new, lambda moments: moments[:2], Crew(group, progress))
         return self._prediction(Moments(mean, variance), noise)
 
     def predict_mean(self, x: TensorLike) -> Tensor:
@@ -165,7 +213,7 @@ class GPRegression(Model):
 
     def leave_one_out(self) -> Prediction:
         """For each training point, the prediction from all the others at the present hyperparameters."""
-        return self._prediction(self._left_out(), self._noise())
+        return self._prediction(self._left_out(), self._noise() if self.likelihood is None else None)
 
     @torch.no_grad()
     def add_observations(self, x: TensorLike, y: TensorLike, *, noise_variance: TensorLike = None) -> Self:
@@ -179,6 +227,9 @@ class GPRegression(Model):
         Returns:
             The model.
         """
+        if not self.x.shape[-2] and (is_table(x) or not self.x.shape[-1]):  # the first rows give the columns meaning
+            self.columns = Columns.of(x, None if self._restrained else self.kernel)
+            self.target_columns = Columns.of_targets(y) or self.target_columns
         new = self._read_new(x)
         targets = targets_for(new, self._read_targets(y).to(new), self.batch_shape)
         if targets.shape[-1] != self.y.shape[-1] or new.shape[:-2] != self.batch_shape:
@@ -189,8 +240,9 @@ class GPRegression(Model):
             raise ValueError(
                 "pass noise_variance for the new rows if, and only if, the model's noise is known by point"
             )
-        noise = None if noise_variance is None else self._noise_by_point(noise_variance, new.shape[-2])
+        noise = None if noise_variance is None else self._read_noise(noise_variance, new.shape[-2]).variance
         before = self._state().posterior
+        self._learn_width(new.shape[-1])
 
         if noise is not None:
             columns = max(noise.shape[-1], self._noise().shape[-1])
@@ -203,27 +255,15 @@ class GPRegression(Model):
 
     def _read_targets(self, y: TensorLike) -> Tensor:
         is_matched = self.target_columns is not None and self.target_columns.by_name
-        return read_finite(self.target_columns.read(y, "y") if is_matched else y, "y", 0)  # type: ignore[union-attr]
+        targets = read_finite(self.target_columns.read(y, "y") if is_matched else y, "y", 0)  # type: ignore[union-attr]
+        if self.likelihood is not None:
+            self.likelihood.check_target(targets.detach())
+        return targets
 
-    def _read_noise(self, noise_variance: TensorLike, n: int) -> tuple[Tensor, bool]:
-        """Variances (..., columns or 1) or (..., n, columns or 1), and whether they are the latter: by point."""
-        noise = read_finite(noise_variance, "noise_variance", -1).to(self.x.device, torch.float64)
-        batch, columns = self.batch_shape, self.y.shape[-1]
-        if not (noise < 0).any():
-            if noise.shape in ((n,), (*batch, n)):
-                return noise.expand(*batch, n)[..., None].clone(), True
-            if noise.shape in ((*batch, n, 1), (*batch, n, columns)):
-                return noise.clone(), True
-            if noise.shape == () or (columns > 1 and noise.shape in ((columns,), (*batch, columns))):
-                return noise.expand(*batch, columns if noise.ndim else 1).clone(), False
-        raise ValueError(
-            f"noise_variance must be a number, one for each of {n} points or of the columns, or shaped as y, "
-            f"and none negative; got shape {tuple(noise.shape)}"
-        )
-
-    def _noise_by_point(self, noise_variance: TensorLike, n: int) -> Tensor:
-        noise, is_by_point = self._read_noise(noise_variance, n)
-        return noise if is_by_point else noise[..., None, :]
+    def _read_noise(self, noise_variance: TensorLike, n: int) -> Noise:
+        if self.likelihood is not None:
+            raise ValueError("noise_variance is for Gaussian noise, and this model has a likelihood")
+        return read_noise(noise_variance, (*self.batch_shape, n, self.y.shape[-1]), self.target_columns, self.x.device)
 
     def _noise(self) -> Tensor:
         """(..., n or 1, columns or 1), in the data's units."""
@@ -232,9 +272,13 @@ class GPRegression(Model):
         return self.known_noise[..., None] if self.known_noise.ndim == len(self.batch_shape) + 1 else self.known_noise
 
     def _prediction(self, moments: Moments, noise: Tensor | None) -> Prediction:
+        if self.likelihood is not None:
+            frozen: Any = self._state().parts.likelihood
+            return LikelihoodPrediction(moments.shift.squeeze(-1), moments.variance.squeeze(-1), None, frozen)
         if noise is not None:
             noise = noise.detach().expand_as(moments.shift).squeeze(-1)
-        return Prediction(moments.shift.squeeze(-1), moments.variance.squeeze(-1), noise)
+        prediction = Prediction(moments.shift.squeeze(-1), moments.variance.squeeze(-1), noise)
+        return prediction._of_columns(self.target_columns)
 
     def _data(self) -> Data:
         return super()._data()._replace(noise=None if self.known_noise is None else self._noise())
@@ -251,31 +295,50 @@ class GPRegression(Model):
         return values
 
     def _problem(self, data: Data, parts: Any = None) -> Problem:
-        parts, scale = parts or self, self.column_scale
-        y = data.y / scale
+        parts = parts or self
         if not data.n:
-            return Problem(parts.kernel, data.x, y, y)
-        mean, y = torch.broadcast_tensors(self._mean_at(parts.mean, data.x) / scale, y)
+            return Problem(parts.kernel, data.x, data.y, data.y)
+        x = select(parts.kernel, data.x)
+        mean, y = self._mean_at(parts.mean, data.x), data.y
+        shape = (*torch.broadcast_shapes(self.batch_shape, mean.shape[:-2], y.shape[:-2]), *y.shape[-2:])
+        mean, y = mean.expand(shape), y.expand(shape)
+        if self.likelihood is not None:
+            return Problem(parts.kernel, x, mean, y, likelihood=parts.likelihood)
         noise = self._noise() if data.noise is None else data.noise
-        if scale.shape[-1] > 1 and (noise.shape[-1] > 1 or (scale != 1).any()):
-            noise = noise / scale.square()  # otherwise the columns can share one factorisation
-        return Problem(parts.kernel, select(parts.kernel, data.x), mean, y, noise)
+        if self.raw_column_scale is None:
+            return Problem(parts.kernel, x, mean, y, noise)
+        scale = self.column_scale
+        return Problem(parts.kernel, x, mean / scale, y / scale, noise / scale.square(), units=scale)
 
-    def _method(self, problem: Problem) -> Inference:
-        return LowRank() if LowRank.suits(problem) else Exact()
+    def _rule(self) -> type[Rule] | None:
+        return None if self.likelihood is None else Variational
 
     def _guide(self, data: Data) -> Guide:
-        scales = spread(data.y.expand(*self.batch_shape, -1, -1))
-        guide = Guide((scales / self.column_scale).square().mean((-2, -1)), data.y)
-        guide.follow_mean(self.mean, data.x, data.y, self._mean_by_column)
+        signal = self._signal(data.y)
+        variances = spread(signal)[..., 0, :].square()
+        variance = variances.mean(-1) if self.raw_column_scale is None else variances[..., 0]
+        guide = Guide(variance.clamp(min=_targets.least_variance(self.likelihood)), signal)
+        guide.follow_mean(self.mean, data.x, signal, self._mean_by_column)
         if self._restrained:
-            _defaults.restrain_kernel(guide, self.kernel, data.x)
-        if self.known_noise is None and self.raw_noise.requires_grad:
-            variances = scales[..., 0, :].square()
+            _defaults.restrain_lengthscales(guide, self.kernel, data.x)
+            expected = variances.clamp(min=_targets.least_variance(self.likelihood))
+            if self.raw_column_scale is not None:  # a constant column has no signal, and must not bend the kernel
+                varies = (signal != signal[..., :1, :]).any(-2)
+                expected = torch.where(varies, expected, _LEAST_NOISE**2 * expected)
+                guide.variance = expected[..., 0]
+                guide.starts[self.raw_column_scale] = _log_ratios(expected[..., None, :].sqrt())
+            _defaults.restrain_signal(guide, self.kernel, self._output_scale, expected)
+
+        if self.likelihood is None and self.known_noise is None and self.raw_noise.requires_grad:
             guide.starts[self.raw_noise] = _FIRST_NOISE * variances.squeeze(-1)
             guide.floors[self.raw_noise] = _LEAST_NOISE * variances.squeeze(-1)
             if self._restrained:
                 _defaults.restrain_noise(guide, lambda: self.raw_noise, variances)
+        if isinstance(self.likelihood, LocationScale) and (log_scale := self.likelihood.log_scale) is not None:
+            guide.starts[log_scale] = (_FIRST_NOISE * variances).log().mean() / 2
+            guide.floors[log_scale] = (_LEAST_NOISE * variances).log().min() / 2
+            if self._restrained:
+                _defaults.restrain_noise(guide, lambda: 2 * log_scale.expand_as(variances), variances)
         return guide
 
     def _description(self) -> dict[str, Any]:
@@ -287,25 +350,33 @@ class GPRegression(Model):
         self.target_columns = stored and Columns.from_state(stored)
 
     def _upgrade_pickle(self) -> None:
+        self.likelihood = None
+        tensors = {name: held for name, held in (self._buffers | self._parameters).items() if held is not None}
+        upgrade_from_version_1(tensors, "", learns_scales=bool((tensors["column_scale"] != 1).any()))
+        del self._buffers["column_scale"]
+        scales = tensors.get("raw_column_scale")
+        self.register_parameter("raw_column_scale", None if scales is None else nn.Parameter(scales))
         if self.known_noise is None:
-            upgraded = _noise_by_column(self.raw_noise.detach(), self.column_scale, is_logarithm=True)
-            self.raw_noise = nn.Parameter(upgraded, self.raw_noise.requires_grad)
+            self.raw_noise = nn.Parameter(tensors["raw_noise"].detach(), self.raw_noise.requires_grad)
         else:
-            self.known_noise = _noise_by_column(self.known_noise, self.column_scale, is_logarithm=False)
+            self.known_noise = tensors["known_noise"]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if f"{prefix}_extra_state" not in state and f"{prefix}column_scale" in state:  # version 1
-            state[f"{prefix}_extra_state"] = self._description()
-            for name, is_logarithm in ((f"{prefix}raw_noise", True), (f"{prefix}known_noise", False)):
-                if name in state:
-                    state[name] = _noise_by_column(state[name], state[f"{prefix}column_scale"], is_logarithm)
+        if f"{prefix}column_scale" in state:
+            upgrade_from_version_1(state, prefix, learns_scales=self.raw_column_scale is not None)
+            state[f"{prefix}_extra_state"] = {}
+        if f"{prefix}x" in state:
+            self._learn_width(state[f"{prefix}x"].shape[-1])
         super()._load_from_state_dict(state, prefix, *args)
 
+    def _learn_width(self, width: int) -> None:
+        """A default kernel that was made with no inputs at all gets a lengthscale for each."""
+        if self._restrained and not self.x.shape[-1] and width:
+            base = self.kernel.base_kernel
+            base.ard_num_dims = width
+            base.raw_lengthscale = nn.Parameter(base.raw_lengthscale.detach()[..., :1].repeat(1, width))
 
-def _noise_by_column(noise: Tensor, column_scale: Tensor, is_logarithm: bool) -> Tensor:
-    """Version 1 stored one noise, in the first column's units, which the other columns had in proportion."""
-    if column_scale.shape[-1] == 1:
-        return noise
-    if is_logarithm:
-        return noise[..., None] + 2 * column_scale[..., 0, :].log()
-    return noise[..., None] * column_scale.square()
+
+def _log_ratios(scales: Tensor) -> Tensor:
+    """From (..., 1, columns), the logarithms of the later ones over the first."""
+    return (scales[..., 0, 1:] / scales[..., 0, :1]).log()

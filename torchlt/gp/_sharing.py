@@ -2,6 +2,8 @@
 
 import itertools
 import weakref
+from collections import OrderedDict
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ _ORDER: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 _IN_USE: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The models that have been fitted, or have predicted."""
 _NEXT_NUMBER = itertools.count()
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 def register(model: nn.Module, in_use: bool = False) -> None:
@@ -60,14 +63,24 @@ def snapshot(module: Part, frozen: bool = False, copies: dict[int, Any] | None =
             copies[id(value)] = value.detach().clone()
         else:
             twin = copies[id(value)] = object.__new__(type(value))
-            vars(twin).update({name: _copy_container(held) for name, held in vars(value).items()})
-            for registry in (twin._parameters, twin._buffers, twin._modules):
-                registry.update({name: copy_of(held) for name, held in registry.items()})
+            vars(twin).update(vars(value))
+            twins.append(twin)
+            for name in _REGISTRIES:
+                vars(twin)[name] = {key: copy_of(held) for key, held in vars(value)[name].items()}
         return copies[id(value)]
 
-    twin: Part = copy_of(module)
-    return twin
+    def redirected(value: Any) -> Any:
+        """An attribute that leads to the copies wherever it led to the originals."""
+        if isinstance(value, MethodType) and id(value.__self__) in copies:
+            return MethodType(value.__func__, copies[id(value.__self__)])
+        if type(value) in (list, tuple, set):
+            return type(value)(map(redirected, value))
+        if type(value) in (dict, OrderedDict):
+            return type(value)((key, redirected(item)) for key, item in value.items())
+        return copies.get(id(value), value)
 
-
-def _copy_container(value: Any) -> Any:
-    return value.copy() if isinstance(value, dict | set | list) else value
+    twins: list[nn.Module] = []
+    result: Part = copy_of(module)
+    for twin in twins:
+        vars(twin).update({name: redirected(held) for name, held in vars(twin).items() if name not in _REGISTRIES})
+    return result

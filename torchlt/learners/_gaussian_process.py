@@ -9,16 +9,30 @@ from torch import Tensor, nn
 from torchlt._core.inputs import as_integer, as_labels
 from torchlt._evaluation.predictors import Predictors
 from torchlt.learners._base import Learner
-from torchlt.likelihoods import Bernoulli, Categorical
+from torchlt.likelihoods import Bernoulli, Categorical, Likelihood
+from torchlt.likelihoods.internal import LocationScale
 
 
 class GaussianProcess(Learner):
-    """Fits `gp.GPRegression` to every trial, each with its own hyperparameters, and predicts the posterior mean.
+    """Fits a Gaussian process to every trial, each with its own hyperparameters.
 
-    ``kernel`` and ``mean`` are where each trial starts; with ``optimize=False`` they are kept as they are.
-    With a ``likelihood`` of `Bernoulli` or `Categorical` it fits `gp.GPClassification`, and predicts the logits of the
-    probabilities. ``outputs`` is the number of classes for the softmax: by default the largest label plus one.
+    Regression predicts the latent mean. Classification predicts the logits of the integrated probabilities.
+
+    Args:
+        kernel: Where each trial's kernel starts.
+        mean: Where each trial's mean starts.
+        noise_variance: Where the Gaussian noise starts.
+        fit_noise: Whether the noise, or the likelihood's parameters, are fitted.
+        optimize: Whether any hyperparameters are fitted.
+        likelihood: `Bernoulli` or `Categorical` for `gp.GPClassification`, and any other for `gp.GPRegression`.
+        outputs: The number of classes for the softmax: by default the largest label plus one.
+        inference: For classes, "ep", the default, or "laplace".
+        neighbours: For large samples, the number of neighbours in Vecchia's approximation.
     """
+
+    # These defaults are for learners that were pickled without them.
+    inference: str | None = "laplace"
+    neighbours: int | None = None
 
     def __init__(
         self,
@@ -28,8 +42,10 @@ class GaussianProcess(Learner):
         noise_variance: float | None = None,
         fit_noise: bool = True,
         optimize: bool = True,
-        likelihood: Bernoulli | Categorical | None = None,
+        likelihood: Likelihood | None = None,
         outputs: int | None = None,
+        inference: str | None = None,
+        neighbours: int | None = None,
     ) -> None:
         for part in (kernel, mean):
             if part is not None and (not isinstance(part, nn.Module) or len(getattr(part, "batch_shape", ()))):
@@ -37,13 +53,20 @@ class GaussianProcess(Learner):
         self.kernel, self.mean, self.optimize = kernel, mean, optimize
         self.likelihood, self.outputs = likelihood, outputs and as_integer(outputs, "outputs", 2)
         self.options = {"noise_variance": noise_variance, "fit_noise": fit_noise}
+        self.inference, self.neighbours = inference, neighbours
+        if inference is not None and not self._classifies:
+            raise ValueError("inference is for classes; pass likelihood=Bernoulli() or Categorical() with it")
+
+    @property
+    def _classifies(self) -> bool:
+        return isinstance(self.likelihood, Bernoulli | Categorical)
 
     @property
     def needs_whole_blocks(self) -> bool:  # type: ignore[override]
         return isinstance(self.likelihood, Categorical) and self.outputs is None  # to count the classes
 
     def trial_bytes(self, x: Tensor, y: Tensor, size: int) -> int | None:
-        return 8 * (3 + self._classes(y)) * size * size + 2**16 if self._can_batch() else None
+        return 8 * (3 + 2 * self._classes(y)) * size * size + 2**16 if self._can_batch() else None
 
     def fit_block(self, x: Tensor, y: Tensor, seed: int) -> Predictors:
         return self.fit_first(x, y, seed, len(x))
@@ -53,20 +76,22 @@ class GaussianProcess(Learner):
 
         def fit(inputs: Tensor, targets: Tensor) -> Any:
             kernel, mean = (_copy_for(part, inputs.shape[:-2]) for part in (self.kernel, self.mean))
+            shared: dict[str, Any] = {"kernel": kernel, "mean": mean, "neighbours": self.neighbours}
+            shared["likelihood"] = copy.deepcopy(self.likelihood)
             model: Any
-            if self.likelihood is None:
-                model = gp.GPRegression(inputs, targets, kernel=kernel, mean=mean, **self.options)  # type: ignore[arg-type]
+            if self._classifies:
+                labels = (as_labels(targets, "y") if isinstance(self.likelihood, Bernoulli) else targets).long()
+                classes = range(self._classes(y))
+                model = gp.GPClassification(inputs, labels, classes=classes, inference=self.inference, **shared)
             else:
-                labels = targets if self.likelihood.takes_vectors else as_labels(targets, "y")
-                options = {"kernel": kernel, "mean": mean, "likelihood": self.likelihood}
-                model = gp.GPClassification(inputs, labels.long(), classes=range(self._classes(y)), **options)
+                model = gp.GPRegression(inputs, targets, **shared, **self.options)  # type: ignore[arg-type]
             return model.fit(progress=False) if self.optimize else model
 
         kept = x[:count].flatten(2), y[:count]
         return _Posteriors([fit(*kept)] if self._can_batch() else list(map(fit, *kept)), count)
 
     def _classes(self, y: Tensor) -> int:
-        if self.likelihood is None:
+        if self.likelihood is None or not self._classifies:
             return 0
         if not self.likelihood.takes_vectors:
             return 2
@@ -75,6 +100,9 @@ class GaussianProcess(Learner):
 
     def _can_batch(self) -> bool:
         """Whether every parameter is in a module that is known to take a batch shape."""
+        has_scale = isinstance(self.likelihood, LocationScale)
+        if self.neighbours is not None or has_scale or (self.likelihood and list(self.likelihood.parameters())):
+            return False
         parts = [part for root in (self.kernel, self.mean) if root is not None for part in root.modules()]
         owners = [type(part) for part in parts if part._parameters]
         return all(kind.__module__.startswith("gpytorch.") and kind.__name__ in _BATCHED for kind in owners)
@@ -115,5 +143,5 @@ class _Posteriors(Predictors):
 def _outputs(model: Any, x: Tensor) -> Tensor:
     if not hasattr(model, "classes"):
         return cast(Tensor, model.predict_mean(x))
-    logs: Tensor = model.predict(x, draws=256).probabilities.log()
+    logs: Tensor = model.predict(x, draws=256, progress=False).probabilities.log()
     return logs if model.likelihood.takes_vectors else logs[..., 1] - logs[..., 0]

@@ -34,6 +34,28 @@ def probit_nll(f: Value, y: Value) -> Value:
     return ops.times(y - 1, ops.log_ndtr(-f)) - ops.times(y, ops.log_ndtr(f))
 
 
+def _probit_derivatives(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first three of −log Φ(z), from the hazard r = φ/Φ and the gap z + r.
+
+    Below −5 the gap would cancel away, so it comes from Laplace's continued fraction.
+    """
+    is_far = z < -5
+    near = z.clamp(-5, 40)
+    hazard = (-near.square() / 2).exp() * math.sqrt(2 / math.pi) / torch.erfc(near * -math.sqrt(0.5))
+    gap = near + hazard
+    third = hazard * (1 - gap * (gap + hazard))
+
+    distance = innermost = inner = outer = -z.clamp(max=-5)
+    for term in range(30, 1, -1):
+        innermost, inner, outer = inner, outer, distance + term / outer
+    far_hazard = distance + 1 / outer
+    return (
+        -torch.where(is_far, far_hazard, hazard),
+        torch.where(is_far, far_hazard / outer, hazard * gap),
+        torch.where(is_far, 2 * far_hazard / outer * (2 / inner - 3 / innermost) / (inner * outer), third),
+    )
+
+
 FROM_LOGITS, _FROM_PROBITS = Formula(logit_nll, {1: LABELS}), Formula(probit_nll, {1: LABELS})
 
 
@@ -73,12 +95,17 @@ class Bernoulli(ElementwiseLikelihood):
         return information.kl_divergence(logits(f), logits(other), logits=True)
 
     def derivatives(self, f: Tensor, y: Tensor, order: int = 3) -> tuple[Tensor, ...]:
-        if self.link != "logit" or order not in (1, 2, 3):
+        if order not in (1, 2, 3):
             return super().derivatives(f, y, order)
         # Newton loops call this often, and these closed forms are many times faster than autograd.
         f = f.to(working_dtype(f.dtype)).expand(loss_shape(f, y))
         if can_check([y]):
             self.check_target(y)
+        if self.link == "probit":
+            chance = LABELS.poison(y.double())
+            pairs = zip(_probit_derivatives(f.double()), _probit_derivatives(-f.double()), (-1, 1, -1), strict=True)
+            terms = (ops.times(chance, one) + sign * ops.times(1 - chance, zero) for one, zero, sign in pairs)
+            return tuple(term.to(f.dtype) for term in terms)[:order]
         up, down = f.sigmoid(), (-f).sigmoid()
         slope, curvature = up.lerp(-down, LABELS.poison(y.to(f.dtype))), up * down
         return (slope, curvature, -curvature * (f / 2).tanh()) if order == 3 else (slope, curvature)[:order]

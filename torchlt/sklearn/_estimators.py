@@ -13,7 +13,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, va
 from torchlt import gp
 from torchlt._core.inputs import Device, TensorLike, as_device, as_integer, as_tensor
 from torchlt.gp.internal import Columns, is_table, require_present
-from torchlt.likelihoods import Bernoulli
+from torchlt.likelihoods import Bernoulli, Likelihood
+from torchlt.likelihoods.internal import LocationScale
 from torchlt.sklearn._parameters import nested_values, set_nested
 
 _NESTED = ("kernel", "mean")
@@ -25,8 +26,11 @@ class _Estimator(BaseEstimator):
     optimize: bool
     device: Device
     model_: Any
-    # These two defaults are for estimators that were pickled without them.
+    # These defaults are for estimators that were pickled without them.
     restarts = 0
+    neighbours: int | None = None
+    likelihood: Likelihood | None = None
+    inference: str | None = "laplace"
     _reads_tables = False
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -88,7 +92,7 @@ class _Estimator(BaseEstimator):
 
     def _fit_model(self, kind: type, X: Any, y: np.ndarray, **options: Any) -> Self:
         kernel, mean = copy.deepcopy((self.kernel, self.mean))
-        model = kind(X, y, kernel=kernel, mean=mean, **options).to(as_device(self.device))
+        model = kind(X, y, kernel=kernel, mean=mean, neighbours=self.neighbours, **options).to(as_device(self.device))
         self.model_ = model.fit(restarts=self.restarts, progress=False) if self.optimize else model
         self._reads_tables = True
         return self
@@ -115,6 +119,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         mean: A gpytorch mean, likewise.
         noise_variance: Where the noise starts, or its known value for each training row.
         fit_noise: Whether the noise is fitted.
+        likelihood: One of `torchlt.likelihoods` in place of Gaussian noise, which is copied.
+        neighbours: For many rows, the number of neighbours in Vecchia's approximation.
         optimize: Whether `fit` moves the hyperparameters at all.
         restarts: The number of further, random starts.
         device: Where the model works.
@@ -132,6 +138,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         mean: Any = None,
         noise_variance: TensorLike = None,
         fit_noise: bool = True,
+        likelihood: Likelihood | None = None,
+        neighbours: int | None = None,
         optimize: bool = True,
         restarts: int = 0,
         device: Device = "cpu",
@@ -140,6 +148,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         self.mean = mean
         self.noise_variance = noise_variance
         self.fit_noise = fit_noise
+        self.likelihood = likelihood
+        self.neighbours = neighbours
         self.optimize = optimize
         self.restarts = restarts
         self.device = device
@@ -152,10 +162,13 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             y: Targets, (n,) or (n, targets).
         """
         X, y = self._training_data(X, y, multi_output=True, y_numeric=True)
-        return self._fit_model(gp.GPRegression, X, y, noise_variance=self.noise_variance, fit_noise=self.fit_noise)
+        noise = {"noise_variance": self.noise_variance, "fit_noise": self.fit_noise}
+        return self._fit_model(gp.GPRegression, X, y, likelihood=copy.deepcopy(self.likelihood), **noise)
 
     def predict(self, X: TensorLike, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The posterior mean and, on request, the latent function's standard deviation or covariance.
+        """The posterior mean of E[y | f] and, on request, its standard deviation or covariance.
+
+        That is the latent function itself, unless the likelihood has a link, as Poisson's does.
 
         Args:
             X: The points.
@@ -165,8 +178,13 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         if return_std and return_cov:
             raise ValueError("ask for return_std or return_cov, not both")
         model, X = self._model_for(X)
+        if _has_link(model):
+            if return_cov:
+                raise ValueError(f"there is no return_cov under {type(model.likelihood).__name__}; use sample_y")
+            mean, deviation = _through_link(model.predict(X, progress=False))
+            return (mean, deviation) if return_std else mean
         if return_std:
-            prediction = model.predict(X)
+            prediction = model.predict(X, progress=False)
             return _array(prediction.mean), _array(prediction.variance.sqrt())
         mean = _array(model.predict_mean(X))
         if not return_cov:
@@ -175,7 +193,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return mean, _array(covariance.movedim(0, -1) if covariance.ndim == 3 else covariance)
 
     def sample_y(self, X: TensorLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint draws of the latent function, of shape (m, n_samples) or (m, targets, n_samples).
+        """Joint draws of E[y | f], of shape (m, n_samples) or (m, targets, n_samples).
 
         Args:
             X: The points.
@@ -186,14 +204,15 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         model, X = self._model_for(X)
         posterior = model.posterior(X)
         normals = check_random_state(random_state).standard_normal((count, *posterior.mean.shape))
-        return _array(posterior.rsample(base_samples=torch.from_numpy(normals).to(posterior.mean))).T
+        draws = posterior.rsample(base_samples=torch.from_numpy(normals).to(posterior.mean))
+        return _array(model.likelihood.mean(draws) if _has_link(model) else draws).T
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.requires_fit = False
         return tags
 
-    def _model_for(self, X: TensorLike) -> tuple[gp.GPRegression, TensorLike]:
+    def _model_for(self, X: TensorLike) -> tuple[Any, TensorLike]:
         """The fitted model or else the prior, and X as it reads it."""
         if hasattr(self, "model_"):
             return self.model_, self._new_inputs(X)
@@ -201,7 +220,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         columns = Columns.of(X, kernel) if is_table(X) else None
         inputs = columns.read(X, "X") if columns else as_tensor(check_array(X, dtype=np.float64), "X")
         inputs = inputs.to(as_device(self.device))
-        return gp.GPRegression(inputs[:0], inputs[:0, 0], kernel=kernel, mean=mean), inputs
+        parts = {"kernel": kernel, "mean": mean, "likelihood": copy.deepcopy(self.likelihood)}
+        return gp.GPRegression(inputs[:0], inputs[:0, 0], **parts), inputs
 
 
 class GPClassifier(ClassifierMixin, _Estimator):
@@ -211,6 +231,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
         kernel: A gpytorch kernel, which is copied, or None for the default.
         mean: A gpytorch mean, likewise.
         link: "logit" or, for two classes, "probit".
+        inference: "ep", the default, or "laplace".
+        neighbours: For many rows, the number of neighbours in Vecchia's approximation.
         optimize: Whether `fit` moves the hyperparameters at all.
         restarts: The number of further, random starts.
         device: Where the model works.
@@ -222,6 +244,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
         *,
         mean: Any = None,
         link: str = "logit",
+        inference: str | None = None,
+        neighbours: int | None = None,
         optimize: bool = True,
         restarts: int = 0,
         device: Device = "cpu",
@@ -229,6 +253,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.kernel = kernel
         self.mean = mean
         self.link = link
+        self.inference = inference
+        self.neighbours = neighbours
         self.optimize = optimize
         self.restarts = restarts
         self.device = device
@@ -244,7 +270,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
         check_classification_targets(y)
         self.classes_, numbers = np.unique(y, return_inverse=True)
         likelihood = None if self.link == "logit" else Bernoulli(self.link)
-        return self._fit_model(gp.GPClassification, X, numbers, likelihood=likelihood)
+        return self._fit_model(gp.GPClassification, X, numbers, likelihood=likelihood, inference=self.inference)
 
     def predict_proba(self, X: TensorLike) -> np.ndarray:
         """The probability of each of ``classes_``.
@@ -265,7 +291,16 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def _prediction(self, X: TensorLike) -> Any:
         check_is_fitted(self, "model_")
-        return self.model_.predict(self._new_inputs(X))
+        return self.model_.predict(self._new_inputs(X), progress=False)
+
+
+def _has_link(model: gp.GPRegression) -> bool:
+    return model.likelihood is not None and not isinstance(model.likelihood, LocationScale)
+
+
+def _through_link(prediction: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of E[y | f]."""
+    return _array(prediction.observed_mean), _array(prediction.variance_of_mean.clamp(min=0).sqrt())
 
 
 def _shape(table: Any) -> tuple[int, ...]:

@@ -21,6 +21,8 @@ class Guide:
     """The latent variance that the data suggests, for each GP in the batch."""
     signal: Tensor
     """The targets on about the latent function's scale, (..., n, outputs)."""
+    has_neighbours: bool = False
+    """Then even the first stage of a fit sees the rows at their full density."""
     starts: Values = field(default_factory=dict)
     """For parameters outside the kernel."""
     units: Values = field(default_factory=dict)
@@ -37,6 +39,7 @@ class Guide:
         scales = spread(targets)[..., 0, :]
         if by_column:
             self.units[mean.raw_constant] = scales
+            self.starts[mean.raw_constant] = targets.mean(-2)
             return
         for parameter in mean.parameters():
             self.units[parameter] = scales[..., 0] if parameter.shape == scales.shape[:-1] else scales.mean()

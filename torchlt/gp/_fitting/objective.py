@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchlt.gp._data import Data
 from torchlt.gp._fitting.coordinates import Coordinates
 from torchlt.gp._fitting.guide import Guide
 from torchlt.gp._fitting.priors import Priors
-from torchlt.gp._inference.base import NUDGE, Inference, Problem
+from torchlt.gp._fitting.stages import Stage
+from torchlt.gp._inference.base import NUDGE, Problem
 
 if TYPE_CHECKING:
     from torchlt.gp._model import Model
@@ -19,24 +19,38 @@ _DAMPING = 0.1  # makes the step in a flat direction about as long as its slope
 
 
 class Objective:
-    def __init__(self, model: "Model", guide: Guide, bar: Any) -> None:
-        self.model, self.guide, self.bar = model, guide, bar
+    def __init__(self, model: "Model", guide: Guide, bar: Any, leads: bool) -> None:
+        """Of ranks that share the evidence, the one that ``leads`` adds the priors and gives the curvature."""
+        self.model, self.guide, self.bar, self.leads = model, guide, bar, leads
         self.coordinates = Coordinates(model, model.batch_shape, guide.units)
         self.priors = Priors(model, self.coordinates, model.x.device)
 
-    def evaluate(self, method: Inference, data: Data, point: Tensor) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def problem_at(self, stage: Stage, point: Tensor) -> Problem:
+        self.coordinates.place(point)
+        return self.model._problem(stage.data)
+
+    def evaluate(self, stage: Stage, point: Tensor) -> tuple[Tensor, Tensor]:
         """The value and the gradient for each problem."""
-        rates = self.coordinates.write(point)
-        values = self._by_problem(method.log_evidence(self.model._problem(data), strict=False))
-        for log_prior in self.guide.log_priors:
-            values = values + self._by_problem(log_prior())
-        values = values + self.priors.log_density()
+
+        def own_share() -> list[Tensor]:
+            rates = self.coordinates.write(point)
+            values = self._by_problem(stage.method.log_evidence(self.model._problem(stage.data), strict=False))
+            if self.leads:
+                values = values + self._by_problem(self.model._change_of_units(stage.data.n))
+                for log_prior in self.guide.log_priors:
+                    values = values + self._by_problem(log_prior())
+                values = values + self.priors.log_density()
+            return [values.detach(), self.coordinates.gradient(values.sum()) * rates]
+
+        values, slopes = stage.method.summed(own_share)
         self.bar.update()
-        return values.detach(), self.coordinates.gradient(values.sum()) * rates
+        return values, slopes
 
     @torch.no_grad()
-    def curvature(self, method: Inference, data: Data, point: Tensor) -> Tensor | None:
+    def curvature(self, stage: Stage, point: Tensor) -> Tensor | None:
         """Roughly minus the Hessian, for the problems that were last evaluated at this point."""
+        method = stage.method
         count = point.shape[1]
         if count > _MOST_FOR_CURVATURE:
             return None
@@ -44,13 +58,13 @@ class Objective:
         moves_kernel = self.coordinates.belong_to(self.model.kernel)
 
         def nudge(coordinate: int) -> tuple[Problem, bool]:
-            self.coordinates.place(point + steps[coordinate])
-            return self.model._problem(data), moves_kernel[coordinate]
+            return self.problem_at(stage, point + steps[coordinate]), moves_kernel[coordinate]
 
-        self.coordinates.place(point)
-        matrix = method.information(self.model._problem(data), nudge, count)
+        matrix = method.information(self.problem_at(stage, point), nudge, count)
         if matrix is None:
             return None
+        own = matrix * self.leads
+        (matrix,) = method.summed(lambda: [own])  # ranks must take the same steps to the last bit
         matrix = matrix.reshape(self.coordinates.problems, -1, count, count).sum(1).nan_to_num(0.0, 0.0, 0.0)
         stiffness = self.coordinates.spread_out(self.guide.stiffness)
         return matrix + torch.diag_embed(stiffness + _DAMPING + 1e-9 * matrix.diagonal(dim1=1, dim2=2))

@@ -8,6 +8,8 @@ from torch import Tensor
 from torchlt import linalg
 from torchlt._core.memory import chunk_length
 from torchlt.gp._data import spread
+from torchlt.gp._vecchia.layout import shuffled
+from torchlt.gp._vecchia.search import Finder
 
 GAPS = 3
 """A short lengthscale spans this many gaps between points."""
@@ -15,6 +17,9 @@ _NOISE = 0.05  # as a share of the signal
 _SLOW = 2.0  # times a typical lengthscale
 _CLEAR_GAIN = 2.0  # in nats
 _TREND_DEGREE = 3
+_MOST_NEARBY_INPUTS, _NEARBY_QUERIES, _NEARBY_COUNT = 12, 4000, 16
+_STRETCH = 100.0  # gradients find milder ones
+_CLEAR_SCORE = 3.0  # in standard errors
 _FEWEST_CYCLES = 2
 _STEPS_TO_A_PEAK = 8  # frequencies tried within the width of one
 
@@ -59,6 +64,29 @@ def _evidence(squared_distances: Tensor, residuals: Tensor) -> Tensor:
     log_squares = linalg.whiten(matrix, residuals).square().sum(-2).clamp(min=1e-300).log()
     terms: Tensor = residuals.shape[-2] * log_squares + linalg.log_determinant(matrix)[..., None]
     return -terms.sum(-1) / 2
+
+
+def fast_input_nearby(x: Tensor, signal: Tensor, typical: Tensor) -> Tensor | None:
+    """`fast_input` for many rows (n, dim), where a wave can be too fine to show in any small sample.
+
+    An input is stretched if the mean of a row's nearest neighbours then predicts it clearly better.
+    """
+    n, dim = x.shape
+    if dim > _MOST_NEARBY_INPUTS or n <= 2 * _NEARBY_COUNT:
+        return None
+    order = shuffled(n, x.device)
+    x, residuals = x[order] / typical, ((signal - signal.mean(0)) / spread(signal))[order]
+    held = min(_NEARBY_QUERIES, n // 4)
+
+    def errors(stretches: Tensor) -> Tensor:
+        points = x * stretches
+        found = Finder(points[held:]).nearest(points[:held], _NEARBY_COUNT)
+        return (residuals[:held] - residuals[held:][found].mean(1)).abs().sum(-1)
+
+    candidates = _STRETCH ** torch.eye(dim, dtype=x.dtype, device=x.device)
+    gains = errors(x.new_ones(())) - torch.stack([errors(candidate) for candidate in candidates])
+    score, best = (gains.mean(1) / gains.std(1).clamp(min=1e-300) * math.sqrt(held)).max(0)
+    return typical / candidates[best] if score > _CLEAR_SCORE else None
 
 
 def strongest_period(x: Tensor, signal: Tensor) -> Tensor:

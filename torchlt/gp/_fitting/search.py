@@ -8,19 +8,25 @@ from torch import Tensor
 
 from torchlt._core.progress import progress_bar
 from torchlt._core.random import derive_seed
+from torchlt._core.ranks import Group, rank_and_count
 from torchlt._optimise.lbfgs import Optimum, maximise
 from torchlt.gp._data import Data
 from torchlt.gp._fitting.objective import Objective
+from torchlt.gp._fitting.stages import Stage, stages_of
 from torchlt.gp._fitting.starts import starts_for
-from torchlt.gp._fitting.subsets import growing_subsets
+from torchlt.gp._inference.base import Inference
+from torchlt.gp._kernels.covariance import select
 from torchlt.gp._kernels.stationary import has_closed_form
+from torchlt.gp._vecchia.method import Vecchia
 
 if TYPE_CHECKING:
     from torchlt.gp._model import Model
 
 _PULLED_BACK = 3.5  # how far above its starts a log lengthscale may stay when a larger subset takes over
-_ROW_TOLERANCE, _LEAST_TOLERANCE, _SUBSET_TOLERANCE = 5e-6, 1e-5, 0.02  # in nats
+_MOST_ROUNDS, _MOST_EARLY_ROUNDS = 20, 2
+_SETTLED_GAIN = 2.0  # in tolerances
 _SCATTER = 1.5  # the standard deviation of a random start about the data's scale, mostly in logarithms
+Bounds = tuple[Tensor, Tensor]
 
 
 class Effort(NamedTuple):
@@ -28,32 +34,62 @@ class Effort(NamedTuple):
     restarts: int
     seed: int
     progress: bool
+    group: Group
 
 
-def fit(model: "Model", effort: Effort) -> tuple[Tensor, int, int]:
-    """Set the best hyperparameters found. Gives convergence, and the evaluations on all the data and on subsets."""
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        return torch.ones(model.batch_shape, dtype=torch.bool, device=model.x.device), 0, 0
+class Outcome(NamedTuple):
+    converged: Tensor
+    evaluations: int
+    subset_evaluations: int
+    method: Inference
+    """That of the last stage, which is ready for the posterior."""
+
+
+def fit(model: "Model", effort: Effort) -> Outcome:
+    """Set the best hyperparameters found."""
     data = model._data().detached()
+    stages = stages_of(model, data, effort.group, effort.progress)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return Outcome(torch.ones(model.batch_shape, dtype=torch.bool, device=data.x.device), 0, 0, stages[-1].method)
     with progress_bar(None, "evaluation", effort.progress) as bar:
-        objective = Objective(model, model._guide(data), bar)
+        guide = model._guide(data)
+        guide.has_neighbours = isinstance(stages[0].method, Vecchia)
+        objective = Objective(model, guide, bar, leads=rank_and_count(effort.group)[0] == 0)
         points, bounds = _starts_and_bounds(objective, data, effort)
         ceiling = points.amax(0) + objective.coordinates.mark(_lengthscales(model), _PULLED_BACK, torch.inf)
         counts: list[int] = []
-        for part in growing_subsets(data, model._smallest_subset):
+        for stage in stages:
             if counts:  # a lengthscale that a subset sent far out would have no gradient to come back on
                 points = points.minimum(ceiling)
-            tolerance = max(_LEAST_TOLERANCE, _ROW_TOLERANCE * data.n) if part is data else _SUBSET_TOLERANCE
-            optima = [_climb(objective, part, point, bounds, tolerance, effort) for point in points]
-            best = _best_of(optima, tolerance)
+            best = _finish_stage(objective, stage, points, bounds, effort)
             points = best.point[None]
             counts.append(best.evaluations)
     objective.coordinates.place(best.point)
     converged = best.converged.expand(model.batch_shape.numel()).reshape(model.batch_shape)
-    return converged, counts[-1], sum(counts[:-1])
+    return Outcome(converged, counts[-1], sum(counts[:-1]), stages[-1].method)
 
 
-def _starts_and_bounds(objective: Objective, data: Data, effort: Effort) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+def _finish_stage(objective: Objective, stage: Stage, points: Tensor, bounds: Bounds, effort: Effort) -> Optimum:
+    """Climb from each point, and on from the best for as long as refreshing the method leaves something to gain."""
+    if isinstance(stage.method, Vecchia):
+        stage.method.stride = stage.stride
+    usual = points[min(1, len(points) - 1)]  # the second start is the likeliest
+    stage.method.refresh(objective.problem_at(stage, usual))
+    best = _best_of([_climb(objective, stage, point, bounds, effort) for point in points], stage.tolerance)
+    is_last = stage.stride == 1
+    for _ in range(_MOST_ROUNDS if is_last else _MOST_EARLY_ROUNDS):
+        problem = objective.problem_at(stage, best.point)
+        if not stage.method.is_stale(problem, closely=is_last):
+            return best
+        stage.method.refresh(problem)
+        again = _climb(objective, stage, best.point, bounds, effort)
+        best = again._replace(evaluations=best.evaluations + again.evaluations)
+        if (best.gain < _SETTLED_GAIN * stage.tolerance).all():
+            return best
+    return best._replace(converged=torch.zeros_like(best.converged))
+
+
+def _starts_and_bounds(objective: Objective, data: Data, effort: Effort) -> tuple[Tensor, Bounds]:
     """Points (starts, problems, coordinates) at which no prior is zero, and the box to stay in."""
     kernel, guide, coordinates = objective.model.kernel, objective.guide, objective.coordinates
     points = torch.stack([coordinates.read(values) for values in starts_for(kernel, data.x, guide)])
@@ -70,17 +106,13 @@ def _starts_and_bounds(objective: Objective, data: Data, effort: Effort) -> tupl
     return points, objective.priors.narrowed(coordinates.bounds(points, guide.floors, guide.ceilings), points[0])
 
 
-def _climb(
-    objective: Objective, data: Data, start: Tensor, bounds: tuple[Tensor, Tensor], tolerance: float, effort: Effort
-) -> Optimum:
-    with torch.no_grad():
-        problem = objective.model._problem(data)
-    method = objective.model._method(problem)
+def _climb(objective: Objective, stage: Stage, start: Tensor, bounds: Bounds, effort: Effort) -> Optimum:
+    kernel = objective.model.kernel
     # For other kernels each coordinate costs a pass over the kernel, which is more than fresh curvature saves.
-    renews = method.renews_curvature and has_closed_form(problem.kernel, problem.x)
-    evaluate = partial(objective.evaluate, method, data)
-    curvature = partial(objective.curvature, method, data)
-    return maximise(evaluate, curvature, start, bounds, tolerance, effort.max_evaluations, renews)
+    renews = stage.method.renews_curvature and has_closed_form(kernel, select(kernel, stage.data.x[..., :1, :]))
+    evaluate = partial(objective.evaluate, stage)
+    curvature = partial(objective.curvature, stage)
+    return maximise(evaluate, curvature, start, bounds, stage.tolerance, effort.max_evaluations, renews)
 
 
 def _best_of(optima: list[Optimum], tolerance: float) -> Optimum:
@@ -92,6 +124,7 @@ def _best_of(optima: list[Optimum], tolerance: float) -> Optimum:
         values[best],
         torch.stack([optimum.converged for optimum in optima])[best],
         sum(optimum.evaluations for optimum in optima),
+        torch.stack([optimum.gain for optimum in optima])[best],
     )
 
 

@@ -15,14 +15,14 @@ from torchlt.gp._kernels.covariance import select
 _DISTANCE_KERNELS = (kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel)
 _PERIODS = {kernels.PeriodicKernel: 1.0, kernels.CosineKernel: 0.5}
 """Each one's ``period_length``, for a wave whose period is 1."""
-_FINEST_ROWS = 500  # lengthscales start no shorter than suits this many
 _FAINTEST = 1e-3  # the variance of the last term of a sum, beside the first's
 _LEAST_SHRINK = 0.3  # the lengthscale of the last term of a sum is at most this share of the first's
-_SCANNED_ROWS, _PERIODOGRAM_ROWS = 200, 2000
+_FIRST_STAGE_ROWS = 500
+_SCANNED_ROWS, _PERIODOGRAM_ROWS, _NEARBY_ROWS = 200, 2000, 100_000
 
 
 def starts_for(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> list[Values]:
-    """The present values, then the data's own scale, then any others that the data suggests."""
+    """The present values, then those that the data suggests, the likeliest first."""
     scaled = _at_data_scale(kernel, guide)
     base = kernel.base_kernel if isinstance(kernel, kernels.ScaleKernel) else kernel
     if type(base) not in _DISTANCE_KERNELS:
@@ -30,12 +30,17 @@ def starts_for(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> list[Values]:
 
     x, parameter = select(kernel, x), base.raw_lengthscale
     choices = [_typical_for(base, x)]
-    if (shrink := _shrink(x)) < 0.5:
+    if (shrink := _shrink(x, guide)) < 0.5:
         choices.append(choices[0] * shrink)
     if parameter.shape[-1] > 1 and parameter.requires_grad:
-        few = spread_rows(Data(x, guide.signal), _SCANNED_ROWS)
+        data = Data(x, guide.signal)
+        few = spread_rows(data, _SCANNED_ROWS)
         if (lengths := scans.fast_input(few.x, few.y, typical_lengthscales(x))) is not None:
             choices.append(_mean_to(lengths, parameter))
+        if guide.has_neighbours:
+            many = spread_rows(data, _NEARBY_ROWS)
+            if (lengths := scans.fast_input_nearby(many.x, many.y, typical_lengthscales(many.x))) is not None:
+                choices.insert(0, lengths)
     return [{}, *(scaled | {parameter: lengths} for lengths in choices)]
 
 
@@ -65,7 +70,7 @@ def _ladder(kernel: kernels.Kernel, x: Tensor, guide: Guide) -> Values:
         for leaf, active in leaves:
             if type(leaf) not in _DISTANCE_KERNELS:
                 continue
-            shrink = 1.0 if has_period else min(_LEAST_SHRINK, _shrink(active)) ** rung
+            shrink = 1.0 if has_period else min(_LEAST_SHRINK, _shrink(active, guide)) ** rung
             values[leaf.raw_lengthscale] = _typical_for(leaf, active) * shrink
             if isinstance(term, kernels.ScaleKernel):
                 values[term.raw_outputscale] = _mean_to(guide.variance * _FAINTEST**rung, term.raw_outputscale)
@@ -100,9 +105,10 @@ def _typical_for(kernel: kernels.Kernel, x: Tensor) -> Tensor:
     return _mean_to(typical_lengthscales(x, shared=parameter.shape[-1] == 1), parameter)
 
 
-def _shrink(x: Tensor) -> float:
+def _shrink(x: Tensor, guide: Guide) -> float:
     """A lengthscale of a few gaps between points, as a share of the typical one."""
-    return float(scans.GAPS * min(x.shape[-2], _FINEST_ROWS) ** (-1 / x.shape[-1]))
+    rows = x.shape[-2] if guide.has_neighbours else min(x.shape[-2], _FIRST_STAGE_ROWS)
+    return float(scans.GAPS * rows ** (-1 / x.shape[-1]))
 
 
 def _mean_to(values: Tensor, parameter: Tensor) -> Tensor:

@@ -22,8 +22,8 @@ def growing_subsets(data: Data, smallest: int) -> list[Data]:
 
 
 def spread_rows(data: Data, size: int) -> Data:
-    """At most ``size`` rows."""
-    return data if data.n <= size else data.rows(_evenly(_by_target(data), size))
+    """At most ``size`` rows, in an order of their own."""
+    return data.rows(_evenly(_by_target(data), min(size, data.n)))
 
 
 def _by_target(data: Data) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -24,6 +24,8 @@ class Problem(NamedTuple):
     noise: Tensor | None = None
     """The variance of Gaussian noise, (..., n or 1, outputs or 1). Without it there is a likelihood."""
     likelihood: Likelihood | None = None
+    units: Tensor | None = None
+    """What each output's mean, targets and noise have been divided by, (..., 1, outputs), if anything."""
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -58,6 +60,7 @@ class Posterior(ABC):
     point_bytes: int
     """The working memory that one new point takes, for each problem."""
     couples_outputs = False
+    sites: Any = None
 
     @property
     def converged(self) -> Tensor:
@@ -97,6 +100,10 @@ class Inference(ABC):
 
     renews_curvature = True
     """Whether `information` is near enough to the Hessian to be worth taking again as a fit moves."""
+    row_tolerance = 5e-6
+    """A fit ends when its steps gain less than this many nats for each row."""
+    sites: Any = None
+    """Where an iterative method has got to, for the model to keep."""
 
     @abstractmethod
     def require_room(self, problem: Problem) -> None:
@@ -112,6 +119,17 @@ class Inference(ABC):
     @abstractmethod
     def posterior(self, problem: Problem) -> Posterior:
         """It is called without gradients, on a kernel that will not change."""
+
+    def refresh(self, problem: Problem) -> None:  # noqa: B027
+        """Renew anything that a fit's evaluations hold fixed."""
+
+    def is_stale(self, problem: Problem, closely: bool) -> bool:
+        """Whether `refresh` would make a difference: a large one, unless ``closely``."""
+        return False
+
+    def summed(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Where ranks share the evidence, the sum of their results."""
+        return work()
 
     def information(self, problem: Problem, nudge: Nudge, count: int) -> Tensor | None:
         """Roughly minus the Hessian of the log evidence in ``count`` coordinates, or ``None`` if that is not cheap.

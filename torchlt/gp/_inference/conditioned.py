@@ -51,8 +51,13 @@ class Conditioned(Posterior):
                 change = change_of(covariance_of(moved.kernel, moved.x))
             if moved.noise is not None and problem.noise is not None:
                 change = change + (moved.noise - problem.noise) * self.alpha
+            moved_mean = moved.mean
+            if moved.units is not None and problem.units is not None:  # in the old units, the covariance has grown
+                growth = moved.units / problem.units
+                change = change + (growth.square() - 1) * (problem.y - problem.mean)
+                moved_mean = moved_mean * growth
             of_covariance.append(change * 0.5**0.5)
-            of_mean.append(moved.mean - problem.mean)
+            of_mean.append(moved_mean - problem.mean)
         slopes = torch.stack(of_covariance + of_mean, -1).transpose(-3, -2) / NUDGE
         products = slopes.flatten(-3, -2).mT @ self.precision_times(slopes).flatten(-3, -2)
         return products[..., :count, :count] + products[..., count:, count:]

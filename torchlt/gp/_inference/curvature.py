@@ -1,7 +1,7 @@
-"""The Laplace approximation's algebra, for a prior K and the likelihood's curvature W. K is never inverted.
+"""The algebra of a prior K under Gaussian terms of precision W, one for each point. K is never inverted.
 
-Latent values have shape (..., n, outputs): one output for two classes, else one for each class.
-Both forms apply R = (K + W⁻¹)⁻¹, through matrices I + D½ K D½ whose eigenvalues are at least 1.
+Latent values have shape (..., n, outputs): one output for a scalar likelihood, else one for each class.
+Every form applies R = (K + W⁻¹)⁻¹, through matrices I + D½ K D½ whose eigenvalues are at least 1.
 """
 
 from abc import ABC, abstractmethod
@@ -14,6 +14,8 @@ from torchlt.gp._inference.conditioned import gram
 from torchlt.gp._inference.dense import new_matrix, whiten_shared
 from torchlt.gp._kernels.covariance import RowBlocks
 
+_MOST_AT_ONCE = 2**20  # entries
+
 
 class Curvature(ABC):
     log_determinant: Tensor
@@ -23,14 +25,22 @@ class Curvature(ABC):
     def times(self, values: Tensor) -> Tensor:
         """R values."""
 
+    def times_each(self, values: Tensor) -> Tensor:
+        """R times each of k vectors (..., outputs, n, k)."""
+        return self.times(values[..., 0, :, :])[..., None, :, :]
+
     @abstractmethod
     def lost(self, cross: Tensor, full: bool) -> Tensor:
         """crossᵀ R cross: for one output as `Conditioned.lost`, and for several as their covariance at each point
         (..., m, outputs, outputs) or, if ``full``, over all points."""
 
     @abstractmethod
-    def dismantle(self, third: Tensor | None) -> tuple[Tensor, RowBlocks]:
-        """Half the slope of `log_determinant` in f, and R summed over outputs. Only `times` works afterwards."""
+    def explained(self, overwrite: bool = False) -> Tensor:
+        """1 − Rᵢᵢ/Dᵢ, which is each weight times a posterior variance. After ``overwrite``, `lost` cannot work."""
+
+    @abstractmethod
+    def rows(self) -> RowBlocks:
+        """R summed over outputs. It follows `explained`."""
 
 
 def point_by_point(covariances: Tensor) -> Tensor:
@@ -49,50 +59,101 @@ def _factor_scaled_(out: Tensor, prior: Tensor, root: Tensor) -> Tensor:
 
 
 class Diagonal(Curvature):
-    """W = diag(``weights``)."""
+    """W = diag(``weights``), all above zero."""
 
     def __init__(self, prior: Tensor, weights: Tensor) -> None:
-        self.root, self.inverted = weights.sqrt(), False
+        self.root = weights.sqrt()
         self.lower = new_matrix(weights.shape[:-2], weights.shape[-2], weights, copies=2)
         self.log_determinant = _factor_scaled_(self.lower, prior, self.root[..., 0])
+        self.inverse: Tensor | None = None
 
     def times(self, values: Tensor) -> Tensor:
-        if self.inverted:
+        if self.inverse is self.lower:
             return self.root * linalg.solve_with_inverse(self.lower, self.root * values)
         return self.root * linalg.solve(self.lower, self.root * values)
 
     def lost(self, cross: Tensor, full: bool) -> Tensor:
         return gram(whiten_shared(self.lower, self.root * cross), full).unsqueeze(-3 if full else -2)
 
-    def dismantle(self, third: Tensor | None) -> tuple[Tensor, RowBlocks]:
-        inverse, root, self.inverted = linalg.invert_factor_(self.lower), self.root, True
-        # The posterior variance is (1 − B⁻¹ᵢᵢ) / Wᵢ, and W′/W stays bounded where W vanishes.
-        slope = (1 - linalg.inverse_diagonal(inverse))[..., None] * third / root.square().clamp(min=1e-300) / 2  # type: ignore[operator]
-        blocks = linalg.inverse_rows(inverse)
-        return slope, (
-            (rows, block.mul_(root[..., rows, :]).mul_(root[..., : rows.stop, :].mT)) for rows, block in blocks
-        )
+    def explained(self, overwrite: bool = False) -> Tensor:
+        self.inverse = linalg.invert_factor_(self.lower if overwrite else self.lower.clone())
+        return 1 - linalg.inverse_diagonal(self.inverse)[..., None]
+
+    def rows(self) -> RowBlocks:
+        assert self.inverse is not None
+        for rows, block in linalg.inverse_rows(self.inverse):
+            yield rows, block.mul_(self.root[..., rows, :]).mul_(self.root[..., : rows.stop, :].mT)
+
+
+class Signed(Curvature):
+    """W = diag(``weights``), of which a few are below zero, as at the outliers of a heavy-tailed likelihood.
+
+    Those are first held at a small ``floor``, and the difference then taken off R as a term VVᵀ of low rank.
+    """
+
+    def __init__(self, prior: Tensor, weights: Tensor, floor: Tensor) -> None:
+        self.weights, self.raised = weights, weights.maximum(floor)
+        self.positive = Diagonal(prior, self.raised)
+        deficits = (self.raised - weights)[..., 0]
+        largest, places = deficits.topk(int((deficits > 0).sum(-1).max()))
+        picks = torch.zeros(*deficits.shape, places.shape[-1], dtype=weights.dtype, device=weights.device)
+        picks.scatter_(-2, places[..., None, :], largest.sqrt()[..., None, :])
+
+        pulled = picks - self.positive.times(prior @ picks)
+        spread = prior @ pulled
+        identity = torch.eye(places.shape[-1], dtype=weights.dtype, device=weights.device)
+        lower, failed = torch.linalg.cholesky_ex(identity - picks.mT @ spread)
+        self.correction = linalg.whiten(lower, pulled.mT).mT
+        self.spread = linalg.whiten(lower, spread.mT).mT
+        change = linalg.log_determinant(lower).masked_fill(failed != 0, torch.nan)
+        self.log_determinant = self.positive.log_determinant + change
+
+    def times(self, values: Tensor) -> Tensor:
+        return self.positive.times(values) - self.correction @ (self.correction.mT @ values)
+
+    def lost(self, cross: Tensor, full: bool) -> Tensor:
+        regained = gram(self.correction.mT @ cross, full).unsqueeze(-3 if full else -2)
+        return self.positive.lost(cross, full) - regained
+
+    def explained(self, overwrite: bool = False) -> Tensor:
+        variances = self.positive.explained(overwrite) / self.raised + self.spread.square().sum(-1, keepdim=True)
+        return self.weights * variances
+
+    def rows(self) -> RowBlocks:
+        for rows, block in self.positive.rows():
+            linalg.subtract_product_(block, self.correction[..., rows, :], self.correction[..., : rows.stop, :].mT)
+            yield rows, block
 
 
 class Softmax(Curvature):
-    """Wᵢ = diag(πᵢ) − πᵢπᵢᵀ. With E_c = (K + diag(π_c)⁻¹)⁻¹ and M = Σ E_c, block (c, d) of R is δ E_c − E_c M⁻¹ E_d."""
+    """Wᵢ = diag(dᵢ) − dᵢdᵢᵀ / Σdᵢ, which ignores a shift of all the classes at a point.
 
-    def __init__(self, prior: Tensor, chances: Tensor) -> None:
-        *batch, n, classes = chances.shape
-        self.chances, self.roots = chances, chances.sqrt().movedim(-1, 0)[..., None]
+    With E_c = (K + diag(d_c)⁻¹)⁻¹ and M = Σ E_c, block (c, d) of R is δ E_c − E_c M⁻¹ E_d. The log determinant is that
+    of I + K W where each dᵢ sums to 1, and otherwise has Σᵢ log Σdᵢ added.
+    """
+
+    def __init__(self, prior: Tensor, weights: Tensor) -> None:
+        *batch, n, classes = weights.shape
+        self.weights, self.roots = weights, weights.sqrt().movedim(-1, 0)[..., None]
         # Products with E_c go through its factor: the explicit matrix loses them when the variance is large.
-        self.parts, self.factors = new_matrix(torch.Size([2, classes, *batch]), n, chances, copies=1 + 2 / classes)
-        self.log_determinant = chances.new_zeros(batch)
-        for part, factor, root in zip(self.parts, self.factors, self.roots, strict=True):
-            self.log_determinant += _factor_scaled_(factor, prior, root[..., 0])
+        self.parts, self.factors = new_matrix(torch.Size([2, classes, *batch]), n, weights, copies=1 + 2 / classes)
+        self.log_determinant = weights.new_zeros(batch)
+        # Small matrices are taken all at once. A large one goes alone, which spares it temporaries.
+        groups = [slice(None)] if self.parts.numel() <= _MOST_AT_ONCE else range(classes)
+        for part, factor, root in ((self.parts[each], self.factors[each], self.roots[each]) for each in groups):
+            self.log_determinant += _factor_scaled_(factor, prior, root[..., 0]).sum_to_size(batch)
             linalg.invert_(part.copy_(factor)).mul_(root).mul_(root.mT)
-        self.lower = self.parts.sum(0)
+        self.total = self.parts.sum(0)
+        self.lower = self.total.clone()
         failed = linalg.factor_(self.lower)
         self.log_determinant += linalg.log_determinant(self.lower).masked_fill(failed, torch.nan)
 
     def times(self, values: Tensor) -> Tensor:
-        own = self._by_class(values.movedim(-1, 0)[..., None])
-        return (own - self._by_class(linalg.solve(self.lower, own.sum(0))))[..., 0].movedim(0, -1)
+        return self.times_each(values.mT[..., None])[..., 0].mT
+
+    def times_each(self, values: Tensor) -> Tensor:
+        own = self._by_class(values.movedim(-3, 0))
+        return (own - self._by_class(linalg.solve(self.lower, own.sum(0)))).movedim(0, -3)
 
     def _by_class(self, right: Tensor) -> Tensor:
         return self.roots * linalg.solve(self.factors, self.roots * right)
@@ -101,21 +162,23 @@ class Softmax(Curvature):
         pulled = [
             root * linalg.solve(factor, root * cross) for factor, root in zip(self.factors, self.roots, strict=True)
         ]
-        shared = torch.stack([linalg.whiten(self.lower, part) for part in pulled], -1)
+        shared = torch.stack([linalg.whiten(self.lower, part).mT for part in pulled], -2)
         own = torch.stack([cross.mT @ part if full else (cross * part).sum(-2) for part in pulled], -1)
         if not full:
-            return torch.diag_embed(own) - torch.einsum("...nmc,...nmd->...mcd", shared, shared)
-        return point_by_point(own) - gram(shared.flatten(-2), full=True)
+            return torch.diag_embed(own) - shared @ shared.mT
+        return point_by_point(own) - gram(shared.flatten(-3, -2).mT, full=True)
 
-    def dismantle(self, third: Tensor | None) -> tuple[Tensor, RowBlocks]:
-        total, diagonals = self.parts.sum(0), []
-        blocks = linalg.row_blocks(total.shape[-1], total.device)
-        for part in self.parts:
-            white = linalg.whiten(self.lower, part.mT)
-            diagonals.append(part.diagonal(dim1=-2, dim2=-1) - torch.linalg.vecdot(white, white, dim=-2))
-            for rows in blocks:
-                linalg.subtract_product_(total[..., rows, : rows.stop], white[..., rows].mT, white[..., : rows.stop])
-        # W Σ W = W − R gives all that tr(Σ ∂W) needs from the posterior covariance Σ.
-        spread = 1 - self.chances - torch.stack(diagonals, -1) / self.chances
-        slope = (spread - self.chances * spread.sum(-1, keepdim=True)) / 2
-        return slope, ((rows, total[..., rows, : rows.stop]) for rows in blocks)
+    def explained(self, overwrite: bool = False) -> Tensor:
+        diagonals = self.parts.diagonal(dim1=-2, dim2=-1).clone()
+        for part, diagonal in zip(self.parts, diagonals, strict=True):
+            # E_c is symmetric, and its transpose has the layout in which LAPACK solves in place.
+            torch.linalg.solve_triangular(self.lower, part.mT, upper=False, out=part.mT)
+            diagonal -= torch.linalg.vector_norm(part, dim=-1).square()
+        return torch.rsub(diagonals.movedim(0, -1) / self.weights, 1)
+
+    def rows(self) -> RowBlocks:
+        for rows in linalg.row_blocks(self.total.shape[-1], self.total.device):
+            block = self.total[..., rows, : rows.stop].clone()
+            for part in self.parts:
+                linalg.subtract_product_(block, part[..., rows, :], part[..., : rows.stop, :].mT)
+            yield rows, block

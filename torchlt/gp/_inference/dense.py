@@ -26,7 +26,12 @@ class Factor(NamedTuple):
 
 def require_matrices(count: float, n: int, device: torch.device) -> None:
     """Refuse ``count`` matrices of n × n doubles that cannot fit."""
-    memory.require_memory(int(8 * count * n * n), device, f"an exact GP on {n:,} points")
+    try:
+        memory.require_memory(int(8 * count * n * n), device, f"an exact GP on {n:,} points")
+    except MemoryError as error:
+        raise MemoryError(
+            f"{error}; pass neighbours=64 for an approximation whose cost is linear in the rows"
+        ) from None
 
 
 def new_matrix(batch_shape: torch.Size, n: int, like: Tensor, copies: float = 1) -> Tensor:
@@ -87,7 +92,7 @@ def _assemble_(matrix: Tensor, fill_: Callable[[Tensor], object], noise: Tensor,
 
 def posterior_root(covariance: Tensor, prior_variance: Tensor) -> Tensor:
     """A differentiable Cholesky factor. Rounding error here is relative to the prior variance, and so is any jitter."""
-    covariance, lift = (covariance + covariance.mT) / 2, torch.zeros_like(covariance[..., 0, :1])
+    covariance, lift = (covariance + covariance.mT) / 2, covariance.new_zeros(*covariance.shape[:-2], 1)
     for next_lift in (1e-14, 1e-12, 1e-10, 1e-8, 1e-6, 0.0):
         lower, info = torch.linalg.cholesky_ex(covariance + torch.diag_embed(lift * prior_variance.detach()))
         if not info.any():
@@ -152,30 +157,3 @@ class _LogDensity(torch.autograd.Function):
 
         to_inputs = covariance.gradients(to_matrix(), ctx.needs_input_grad[4:])
         return None, None, to_noise, -2 * half * alpha, *to_inputs
-
-
-class Posterior(NamedTuple):
-    """The prior's mean gains k(·, x) α, and its covariance loses VᵀV, for V = L⁻¹ (s ⊙ k(x, ·))."""
-
-    covariance: Covariance
-    alpha: Tensor
-    factor: Factor
-    row_scale: Tensor | None = None
-
-    def shift(self, new: Tensor) -> Tensor:
-        return self.covariance.cross(new).mT @ self.alpha
-
-    def moments(self, new: Tensor, full: bool) -> tuple[Tensor, Tensor]:
-        """That mean (..., m, columns), and the variances (..., m) or, if ``full``, the covariance."""
-        cross = self.covariance.cross(new)
-        white = linalg.whiten(self.factor.lower, cross if self.row_scale is None else self.row_scale[..., None] * cross)
-        lost = white.mT @ white if full else torch.linalg.vecdot(white, white, dim=-2)
-        spread = self.covariance.prior(new, full) - lost
-        return cross.mT @ self.alpha, spread if full else spread.clamp(min=0)
-
-
-@torch.no_grad()
-def gaussian_posterior(covariance: Covariance, noise: Tensor, residuals: Tensor) -> Posterior:
-    batch_shape = torch.broadcast_shapes(covariance.batch_shape, noise.shape[:-1], residuals.shape[:-2])
-    factor = factorise(covariance.fill_, noise.expand(*batch_shape, covariance.n), batch_shape)
-    return Posterior(covariance, linalg.solve(factor.lower, residuals), factor)

@@ -18,39 +18,42 @@ class Exact(Inference):
         self.last_jitter: Tensor | None = None
 
     def require_room(self, problem: Problem) -> None:
-        matrices = spectral.MATRICES if spectral.suits(problem) else len(_noise_of(problem))
+        matrices = spectral.MATRICES if spectral.suits(problem) else len(noise_of(problem))
         dense.require_matrices(matrices * problem.batch_shape.numel(), problem.n, problem.x.device)
 
     def log_evidence(self, problem: Problem, strict: bool = True) -> Tensor:
         covariance = covariance_of(problem.kernel, problem.x)
         if spectral.suits(problem):
             return spectral.log_density(covariance, problem, strict)
-        values, self.last_jitter = dense.log_density(covariance, _noise_of(problem), _residuals_of(problem), strict)
+        values, self.last_jitter = dense.log_density(covariance, noise_of(problem), residuals_of(problem), strict)
         return values.sum(0)
 
     def posterior(self, problem: Problem) -> Conditioned:
-        covariance = covariance_of(problem.kernel, problem.x)
         if spectral.suits(problem):
-            return spectral.Spectral(covariance, problem)
-        noise = _noise_of(problem)
-        return Factored(covariance, problem, dense.factorise(covariance.fill_, noise, noise.shape[:-1]))
+            return spectral.Spectral(covariance_of(problem.kernel, problem.x), problem)
+        return factored(problem)
 
     def information(self, problem: Problem, nudge: Nudge, count: int) -> Tensor:
         covariance = covariance_of(problem.kernel, problem.x)
         if spectral.suits(problem):
             return spectral.Spectral(covariance, problem, strict=False).information(problem, nudge, count)
         assert self.last_jitter is not None
-        lower = dense.factorise_again(covariance.fill_, _noise_of(problem), self.last_jitter)
+        lower = dense.factorise_again(covariance.fill_, noise_of(problem), self.last_jitter)
         return Factored(covariance, problem, dense.Factor(lower, self.last_jitter)).information(problem, nudge, count)
 
 
-def _noise_of(problem: Problem) -> Tensor:
+def factored(problem: Problem, strict: bool = True) -> "Factored":
+    covariance, noise = covariance_of(problem.kernel, problem.x), noise_of(problem)
+    return Factored(covariance, problem, dense.factorise(covariance.fill_, noise, noise.shape[:-1], strict))
+
+
+def noise_of(problem: Problem) -> Tensor:
     """(factors, ..., n). As the first batch dimension, the factors broadcast with any kernel."""
     assert problem.noise is not None
     return problem.noise.expand(*problem.batch_shape, problem.n, -1).movedim(-1, 0)
 
 
-def _residuals_of(problem: Problem) -> Tensor:
+def residuals_of(problem: Problem) -> Tensor:
     """(factors, ..., n, the outputs that share a factor)."""
     assert problem.noise is not None
     return torch.unflatten(problem.y - problem.mean, -1, (problem.noise.shape[-1], -1)).movedim(-2, 0)
@@ -60,7 +63,7 @@ class Factored(Conditioned):
     """R = (LLᵀ)⁻¹, with L of shape (factors, ..., n, n)."""
 
     def __init__(self, covariance: Covariance, problem: Problem, factor: dense.Factor) -> None:
-        residuals = _residuals_of(problem)
+        residuals = residuals_of(problem)
         self.covariance, self.problem, self.factor = covariance, problem, factor
         self.alpha = linalg.solve(factor.lower, residuals).movedim(0, -2).flatten(-2)
         self.log_evidence = dense.density_from(factor.lower, residuals).sum(0)
@@ -89,7 +92,7 @@ class Factored(Conditioned):
         old, n = self.factor, self.problem.n
         new = problem.x[..., n:, :]
         white = linalg.whiten(old.lower, self.covariance.cross(new))
-        corner = self.covariance.prior(new, full=True) + torch.diag_embed(_noise_of(problem)[..., n:])
+        corner = self.covariance.prior(new, full=True) + torch.diag_embed(noise_of(problem)[..., n:])
         diagonal = corner.diagonal(dim1=-2, dim2=-1).mul_(1 + old.jitter[..., None]).clone()
 
         lower = dense.new_matrix(old.jitter.shape, problem.n, new, copies=2)

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from torchlt import linalg
 from torchlt._core.autograd import refuse_second_derivative
-from torchlt.gp import _chunks
 from torchlt.gp._inference import dense
 from torchlt.gp._inference.base import Inference, Moments, Nudge, Problem
-from torchlt.gp._inference.conditioned import Conditioned
-from torchlt.gp._inference.curvature import point_by_point
+from torchlt.gp._inference.curved import Curved, without_own_terms
 from torchlt.gp._inference.mode import Labels, find_mode
 from torchlt.gp._kernels.covariance import Covariance
 from torchlt.gp._kernels.stationary import covariance_of
@@ -59,61 +57,32 @@ class Laplace(Inference):
         return self.last_mode
 
 
-class AtMode(Conditioned):
+class AtMode(Curved):
     def __init__(self, covariance: Covariance, problem: Problem, prior: Tensor, guess: Tensor | None) -> None:
         assert problem.likelihood is not None
-        self.covariance, self.problem = covariance, problem
-        self.couples_outputs = problem.likelihood.takes_vectors
         y = problem.y.detach()[..., 0].expand(*problem.batch_shape, -1)
-        self.labels = Labels(y.long() if self.couples_outputs else y, problem.likelihood)
+        self.labels = Labels(y.long() if problem.likelihood.takes_vectors else y, problem.likelihood)
         self.mode = find_mode(prior, problem.mean.detach(), self.labels, guess)
-        self.curvature = self.labels.curvature(prior, self.labels.terms(self.mode.f)[1])
-        self.alpha = self.mode.a
+        self.weights = self.labels.terms(self.mode.f)[1]
+        super().__init__(covariance, problem, self.labels.curvature(prior, self.weights), self.mode.a)
         self.log_evidence = -self.mode.objective - self.curvature.log_determinant / 2
-        self.jitter = torch.zeros_like(self.log_evidence)
-        self.point_bytes = 32 * self.alpha.shape[-2:].numel()
 
     @property
     def converged(self) -> Tensor:
         return self.mode.converged
 
-    def lost(self, cross: Tensor, full: bool) -> Tensor:
-        return self.curvature.lost(cross, full)
-
-    def precision_times(self, values: Tensor) -> Tensor:
-        return torch.stack([self.curvature.times(column.mT).mT for column in values.unbind(-1)], -1)
-
-    def marginals(self, new: Tensor) -> Moments:
-        if not self.couples_outputs:
-            return super().marginals(new)
-        cross = self.covariance.cross(new)
-        prior = self.covariance.prior(new, full=False)[..., None].expand(*cross.shape[:-2], -1, self.alpha.shape[-1])
-        coupling = torch.diag_embed(prior) - self.lost(cross, full=False)
-        return Moments(cross.mT @ self.alpha, coupling.diagonal(dim1=-2, dim2=-1), coupling)
-
-    def joint(self, new: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.couples_outputs:
-            return super().joint(new)
-        cross = self.covariance.cross(new)
-        prior = self.covariance.prior(new, full=True)[..., None].expand(*cross.shape[:-2], -1, -1, self.alpha.shape[-1])
-        return cross.mT @ self.alpha, (point_by_point(prior) - self.lost(cross, full=True))[..., None, :, :]
-
     def left_out(self) -> Moments:
-        """Each point's own term is divided out. The mode is not found again."""
+        """The mode is not found again."""
+        return without_own_terms(self.at_training_points(), self.weights, self.alpha)
 
-        def covariances(points: Tensor) -> tuple[Tensor]:
-            moments = self.marginals(points)
-            return (moments.variance[..., None] if moments.coupling is None else moments.coupling,)
-
-        (spread,) = _chunks.in_chunks(covariances, self.problem.x, 32 * self.alpha.numel(), -3)
-        weights = self.labels.terms(self.mode.f)[1]
-        curvature = torch.diag_embed(weights)
-        if self.couples_outputs:
-            curvature -= weights[..., None] * weights[..., None, :]
-        spread = torch.linalg.solve(torch.eye(weights.shape[-1], device=spread.device) - spread @ curvature, spread)
-        shift = self.mode.f - self.problem.mean - (spread @ self.alpha[..., None])[..., 0]
-        spread = (spread + spread.mT) / 2
-        return Moments(shift, spread.diagonal(dim1=-2, dim2=-1), spread if self.couples_outputs else None)
+    def determinant_slope(self) -> Tensor:
+        """Half the slope of the log determinant in f. Afterwards the curvature has `rows`, and no `lost`."""
+        explained = self.curvature.explained(overwrite=True)
+        if self.couples_outputs:  # W Σ W = W − R gives all that tr(Σ ∂W) needs from the posterior covariance Σ
+            spread = explained - self.weights
+            return (spread - self.weights * spread.sum(-1, keepdim=True)) / 2
+        third = self.labels.likelihood.derivatives(self.mode.f, self.labels.y[..., None])[2]
+        return explained * third / self.weights / 2  # W′/W stays bounded where W vanishes
 
 
 @torch.no_grad()
@@ -149,17 +118,14 @@ class _LogEvidence(torch.autograd.Function):
         covariance, _ = ctx.covariance, ctx.saved_tensors
         posterior, prior = ctx.found or _approximate(covariance, ctx.problem, None)
         ctx.found = None  # its matrices are used up
-        a, curvature, labels = posterior.alpha, posterior.curvature, posterior.labels
+        a, curvature = posterior.alpha, posterior.curvature
         scale = upstream[..., None, None]
-        third = None
-        if not posterior.couples_outputs:
-            third = labels.likelihood.derivatives(posterior.mode.f, labels.y[..., None])[2]
-        slope, blocks = curvature.dismantle(third)
+        slope = posterior.determinant_slope()
         u = curvature.times(prior @ slope) - slope
         left, right = torch.cat([a, u], -1) * (scale / 2), torch.cat([a + u, a], -1)
 
         def to_matrix() -> Iterator[tuple[slice, Tensor]]:
-            for rows, block in blocks:
+            for rows, block in curvature.rows():
                 linalg.subtract_product_(block.mul_(-scale / 2), -left[..., rows, :], right[..., : rows.stop, :].mT)
                 yield rows, block
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import gpytorch
 import torch
 from gpytorch import kernels
+from gpytorch.constraints import Positive
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
@@ -73,11 +74,16 @@ def rank_of(kernel: Any, x: Tensor) -> float:
         return 2 * int(kernel.num_samples)
     if kind is kernels.IndexKernel and dim == 1:
         return int(sum(kernel.covar_factor.shape[-2:]))
-    if kind is kernels.PolynomialKernel and kernel.power >= 1 and kernel.power % 1 == 0:
+    if kind is kernels.PolynomialKernel and kernel.power >= 1 and kernel.power % 1 == 0 and _has_root(kernel):
         return math.comb(dim + int(kernel.power), dim)
     if kind is kernels.InducingPointKernel and _is_pointwise(kernel.base_kernel, x):
         return int(kernel.inducing_points.shape[-2])
     return math.inf
+
+
+def _has_root(kernel: Any) -> bool:
+    """Whether a polynomial's offset cannot be negative."""
+    return type(kernel.raw_offset_constraint) is Positive or bool((kernel.raw_offset_constraint.lower_bound >= 0).all())
 
 
 def features_of(kernel: kernels.Kernel, x: Tensor) -> Features:

@@ -1,0 +1,163 @@
+"""Integrals of a scalar likelihood over a Gaussian latent value. They need its `nll` and none of its derivatives."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlt._core.memory import chunk_length
+from torchlt.likelihoods import Gaussian, Laplace, Likelihood, Poisson
+from torchlt.likelihoods.internal import LocationScale
+
+OfLatent = Callable[[Tensor], Tensor]
+_REACH, _SPACING = 7.5, 0.125  # of an even grid, in deviations
+_DOUBLINGS, _HALVINGS = 62, 40
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
+_PANEL_RATIO, _PANEL_LEVELS = 3.0, 15
+_ZOOM_POINTS, _ZOOMS = 17, 8
+_FARTHEST = 36.0  # deviations; past this a Gaussian's density is under 1e-280
+
+
+def expected_log_likelihood(
+    likelihood: Likelihood, y: Tensor, mean: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The means of log p(y | f), of its slope in f and of minus its second derivative."""
+    if type(likelihood) is Poisson:
+        rate = (mean + variance / 2).exp()
+        return y * mean - rate - (y + 1).lgamma(), y - rate, rate
+    if type(likelihood) is Gaussian:
+        precision = mean.new_ones(()) / likelihood.split(mean)[1] ** 2
+        value = (precision.log() - precision * ((y - mean).square() + variance)) / 2 - _LOG_ROOT_TWO_PI
+        return value, precision * (y - mean), precision.expand_as(mean)
+    if type(likelihood) is Laplace:  # a grid would stumble over its kink
+        scale = mean.new_ones(()) * likelihood.split(mean)[1]
+        score = (y - mean) * variance.rsqrt()
+        sign, density = (score / math.sqrt(2)).erf(), (-score.square() / 2 - _LOG_ROOT_TWO_PI).exp()
+        distance = (y - mean) * sign + 2 * variance.sqrt() * density
+        return -distance / scale - (2 * scale).log(), sign / scale, 2 * density * variance.rsqrt() / scale
+
+    z = torch.arange(-_REACH, _REACH + _SPACING / 2, _SPACING, dtype=mean.dtype, device=mean.device)
+    weights = (-z.square() / 2).softmax(0)
+    # By Stein's lemma, derivatives under a Gaussian are integrals against Hermite polynomials.
+    against = torch.stack([weights, weights * z, weights * (1 - z.square())], -1)
+
+    def on_grid(y: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+        values = log_likelihood(likelihood, y, mean + deviation * z)
+        middle = values[:, len(z) // 2, None].detach()  # taken out, so that it cannot swamp the differences
+        return (values - middle) @ against + middle * (torch.arange(3, device=z.device) == 0)
+
+    deviation = variance.sqrt().maximum(1e-7 * mean.abs())
+    value, slope, curvature = by_points(on_grid, len(z), y, mean, deviation).unbind(-1)
+    return value, slope / deviation, curvature / deviation.square()
+
+
+def log_likelihood(likelihood: Likelihood, y: Tensor, f: Tensor) -> Tensor:
+    """Where f has run off to infinity or NaN, it is NaN. A distribution would refuse such an f."""
+    is_finite = f.isfinite()
+    return -likelihood.nll(f.nan_to_num(0.0, 0.0, 0.0), y.expand_as(f)).masked_fill(~is_finite, torch.nan)
+
+
+def by_points(function: Callable[..., Tensor], nodes: int, *values: Tensor) -> Tensor:
+    """Apply a function from columns (points, 1) to (points, k), a few points at a time. The result is (..., k)."""
+    values = torch.broadcast_tensors(*values)
+    length = chunk_length(64 * nodes, values[0].device)
+    parts = zip(*(each.reshape(-1, 1).split(length) for each in values), strict=True)
+    results = torch.cat([function(*part) for part in parts])
+    return results.view(*values[0].shape, results.shape[-1])
+
+
+@torch.no_grad()
+def peaks(likelihood: Likelihood, y: Tensor) -> tuple[Tensor, Tensor]:
+    """For each target, the f that makes it likeliest, and how far from there its log likelihood falls by ½.
+
+    A likelihood that rises for ever, as for a count of 0, is given the f at which it has ½ left to rise.
+    """
+    if isinstance(likelihood, LocationScale):
+        return y, torch.ones_like(y) * likelihood.split(y)[1]
+    if type(likelihood) is Poisson:
+        return y.clamp(min=0.5).log(), y.clamp(min=1).rsqrt()
+
+    def nll(f: Tensor) -> Tensor:
+        return likelihood.nll(f, y).nan_to_num(torch.inf, torch.inf)
+
+    # Walk downhill from 0 by doubling steps, which never asks about an f far beyond the peak.
+    start = torch.zeros_like(y)
+    stride = torch.where(nll(start + 0.5) < nll(start - 0.5), 0.5, -0.5).to(y)
+    behind, best, ahead = start - stride, start, start + stride
+    for _ in range(_DOUBLINGS):
+        falls = nll(ahead) < nll(best) - 1e-13 * nll(best).abs().clamp(min=1)
+        if not falls.any():
+            break
+        behind, best, ahead = (
+            torch.where(falls, *pair) for pair in ((best, behind), (ahead, best), (2 * ahead, ahead))
+        )
+    levels_off = (nll(ahead) - nll(best)).abs() < 1e-9
+    low, high = behind, ahead
+    for _ in range(_HALVINGS):
+        middle, nudge = (low + high) / 2, (high - low) / 100
+        falls = nll(middle + nudge) < nll(middle - nudge)
+        low, high = torch.where(falls, middle - nudge, low), torch.where(falls, high, middle + nudge)
+    peak = torch.where(levels_off, best, (low + high) / 2)
+
+    # From there, go back until the nll has risen by ½.
+    goal = nll(peak) + 0.5
+    near, far = torch.zeros_like(y), 1e-6 * (1 + peak.abs())
+    for _ in range(_DOUBLINGS):
+        short = nll(peak - stride.sign() * far) < goal
+        if not short.any():
+            break
+        near, far = torch.where(short, far, near), torch.where(short, 1.25 * far + far * (far < 1), far)
+    for _ in range(_HALVINGS // 4):
+        middle = (near + far) / 2
+        short = nll(peak - stride.sign() * middle) < goal
+        near, far = torch.where(short, middle, near), torch.where(short, far, middle)
+    return torch.where(levels_off, peak - stride.sign() * far, peak), torch.where(levels_off, 1.0, far)
+
+
+def log_mean(log_function: OfLatent, mean: Tensor, deviation: Tensor, features: list[Tensor]) -> Tensor:
+    """log E exp(``log_function``(f)), for Gaussians in columns (points, 1).
+
+    Gauss-Legendre panels narrow geometrically towards each of the ``features``, given in deviations from the mean. So
+    a peak or a step there is resolved even if it is a millionth as wide as the Gaussian.
+    """
+    offsets = _PANEL_RATIO ** torch.arange(2, 2 - _PANEL_LEVELS, -1, dtype=mean.dtype, device=mean.device)
+    even = torch.arange(-9, 10, 1.5, dtype=mean.dtype, device=mean.device).expand(len(mean), -1)
+    about = [feature.detach() + torch.cat([-offsets, offsets]) for feature in features]
+    edges = torch.cat([even, *about], -1).sort(-1).values
+    nodes, weights = (torch.tensor(values, device=mean.device) for values in (_NODES, _WEIGHTS))
+    half_widths = edges.diff(dim=-1)[..., None] / 2
+    z = (edges[..., :-1, None] + half_widths * (1 + nodes)).flatten(-2)
+    log_weights = (half_widths * weights).flatten(-2).log() - z.square() / 2 - _LOG_ROOT_TWO_PI
+    return (log_function(mean + deviation * z) + log_weights).logsumexp(-1, keepdim=True)
+
+
+def log_predictive(likelihood: Likelihood, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """log E p(y | f)."""
+
+    def of_points(y: Tensor, peak: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+        def log_function(f: Tensor) -> Tensor:
+            return log_likelihood(likelihood, y, f)
+
+        # The product has its own peak between the Gaussian's and the likelihood's.
+        with torch.no_grad():
+            own = ((peak - mean) / deviation).clamp(-_FARTHEST, _FARTHEST)
+            joint = _zoom(lambda z: log_function(mean + deviation * z) - z.square() / 2, own)
+        return log_mean(log_function, mean, deviation, [own, joint])
+
+    nodes = len(_NODES) * (4 * _PANEL_LEVELS + 13)
+    peak = peaks(likelihood, y.detach())[0]
+    return by_points(of_points, nodes, y, peak, mean, variance.clamp(min=1e-300).sqrt())[..., 0]
+
+
+def _zoom(function: OfLatent, end: Tensor) -> Tensor:
+    """The highest point of a function from a little before 0 to a little past ``end``, on ever finer grids."""
+    grid = torch.linspace(-1, 1, _ZOOM_POINTS, dtype=end.dtype, device=end.device)
+    centre, reach = end / 2, end.abs() / 2 + 1
+    for _ in range(_ZOOMS):
+        z = centre + reach * grid
+        centre = z.gather(-1, function(z).nan_to_num(-torch.inf).argmax(-1, keepdim=True))
+        reach = reach * 2 / (_ZOOM_POINTS - 1)
+    return centre

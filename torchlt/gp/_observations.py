@@ -1,0 +1,181 @@
+"""Predictions of y under a likelihood other than Gaussian noise."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchlt._core.inputs import TensorLike
+from torchlt._core.random import derive_seed
+from torchlt.gp._integrals import by_points, log_likelihood, log_mean, log_predictive
+from torchlt.gp._prediction import Prediction, tail_of
+from torchlt.likelihoods import Likelihood, Poisson
+from torchlt.likelihoods.internal import LocationScale
+
+_REACH, _SPACING = 10.0, 0.125  # of the grid for moments, in deviations
+_DRAWS_IN_A_TAIL, _FEWEST_DRAWS, _MOST_DRAWS = 200, 2**13, 2**20
+_HALVINGS = 44
+_TABLE_REACH, _TABLE_STEP = 9.0, 0.05  # in the logarithm of the latent deviation over the noise's scale
+_LARGEST_LOG_COUNT = 36.0  # whole numbers are exact in float64 up to here
+
+
+@dataclass(frozen=True, eq=False)
+class LikelihoodPrediction(Prediction):
+    """A `Prediction` whose observations follow ``likelihood``. Its ``mean`` and ``variance`` are the latent ones."""
+
+    likelihood: Likelihood
+
+    @property
+    def observed_mean(self) -> Tensor:
+        """The mean of a new observation."""
+        if isinstance(self.likelihood, LocationScale):
+            return self.likelihood.mean(self.mean)
+        if type(self.likelihood) is Poisson:
+            return (self.mean + self.variance / 2).exp()
+        return self._average(self.likelihood.mean)
+
+    @property
+    def variance_of_mean(self) -> Tensor:
+        """That of E[y | f], such as a Poisson rate. It is the part of `observed_variance` that more data removes."""
+        if isinstance(self.likelihood, LocationScale):
+            return self.variance
+        if type(self.likelihood) is Poisson:
+            return self.observed_mean.square() * self.variance.expm1()
+        return self._average(lambda f: self.likelihood.mean(f).square()) - self.observed_mean.square()
+
+    @property
+    def observed_variance(self) -> Tensor:
+        """The variance of a new observation."""
+        if type(self.likelihood) is Poisson:
+            return self.variance_of_mean + self.observed_mean
+        if isinstance(self.likelihood, LocationScale):
+            return self.variance_of_mean + self.likelihood.variance(self.mean)
+        return self.variance_of_mean + self._average(self.likelihood.variance)
+
+    def interval(self, level: float = 0.95, *, observed: bool = False) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends of a central interval at each point.
+
+        For an observation they are quantiles of y, so for counts the interval holds with at least its level. Under a
+        likelihood of your own they are estimated from seeded draws, of which at least 200 fall beyond each end.
+
+        Args:
+            level: The probability that it holds.
+            observed: Whether it is for a new observation, and not for the latent function.
+        """
+        if not observed:
+            return super().interval(level)
+        tail, deviation = tail_of(level), self._deviation()
+        if isinstance(self.likelihood, LocationScale) and type(self.likelihood).__module__.startswith("torchlt."):
+            reach = _reach_of_noise(self.likelihood, deviation, tail)
+            return self.mean - reach, self.mean + reach
+        quantiles = _count_quantiles if type(self.likelihood) is Poisson else _drawn_quantiles
+        low, high = quantiles(self.likelihood, self.mean.detach(), deviation.detach(), tail).unbind(-1)
+        return low, high
+
+    def log_prob(self, y: TensorLike) -> Tensor:
+        """The log density, or log probability, of a new observation at each point, taken alone.
+
+        Args:
+            y: A target for each point, shaped as ``mean``. More dimensions may come before those.
+        """
+        targets = self._read_targets(y)
+        self.likelihood.check_target(targets)
+        return log_predictive(self.likelihood, targets, self.mean, self.variance)
+
+    def _deviation(self) -> Tensor:
+        return self.variance.clamp(min=1e-300).sqrt()
+
+    def _average(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        z = torch.arange(-_REACH, _REACH + _SPACING / 2, _SPACING, dtype=self.mean.dtype, device=self.mean.device)
+        weights = (-z.square() / 2).softmax(0)[:, None]
+
+        def of_points(mean: Tensor, deviation: Tensor) -> Tensor:
+            return function(mean + deviation * z) @ weights
+
+        return by_points(of_points, len(z), self.mean, self._deviation())[..., 0]
+
+
+def _reach_of_noise(likelihood: LocationScale, deviation: Tensor, tail: float) -> Tensor:
+    """The upper quantile of a Gaussian plus symmetric noise. It follows from their ratio, so one table serves all."""
+    scale = float(likelihood.split(deviation)[1])
+    logs = torch.arange(
+        -_TABLE_REACH, _TABLE_REACH + _TABLE_STEP / 2, _TABLE_STEP, dtype=torch.float64, device=deviation.device
+    )
+    deviations = scale * logs.exp()[:, None]
+    widths = (deviations.square() + scale**2).sqrt()
+
+    # Noise e = scale · sinh(t) has light tails in t, and the chance of being within ±q is a smooth step in it.
+    def log_inside(reach: Tensor) -> Tensor:
+        def log_function(t: Tensor) -> Tensor:
+            noise = scale * t.sinh()
+            inside = torch.special.ndtr((reach - noise.abs()) / deviations) - torch.special.ndtr(
+                (-reach - noise.abs()) / deviations
+            )
+            density = log_likelihood(likelihood, noise, torch.zeros_like(noise)) + (scale * t.cosh()).log()
+            gaussian = -(t.square() + math.log(2 * math.pi)) / 2  # which `log_mean` weighs by
+            return torch.log(inside.clamp(min=1e-300)) + density - gaussian
+
+        edge = (reach / scale).asinh()
+        return log_mean(log_function, torch.zeros_like(edge), torch.ones_like(edge), [-edge, 0 * edge, edge])
+
+    low, high = torch.full_like(widths, -15.0), torch.full_like(widths, 25.0)
+    for _ in range(_HALVINGS // 2):
+        middle = (low + high) / 2
+        short = log_inside(widths * middle.exp()) < math.log1p(-2 * tail)
+        low, high = torch.where(short, middle, low), torch.where(short, high, middle)
+    table = ((low + high) / 2)[:, 0]
+
+    place = ((deviation / scale).log().clamp(-_TABLE_REACH, _TABLE_REACH) + _TABLE_REACH) / _TABLE_STEP
+    before = place.detach().long().clamp(max=len(table) - 2)
+    return torch.lerp(table[before], table[before + 1], place - before).exp() * (deviation.square() + scale**2).sqrt()
+
+
+def _count_quantiles(likelihood: Likelihood, mean: Tensor, deviation: Tensor, tail: float) -> Tensor:
+    """The least counts whose distribution function reaches each end, by bisection."""
+
+    def of_points(chance: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+        # By Markov's inequality and the latent tail, the upper end is under this.
+        top = mean - torch.special.ndtri(mean.new_tensor(tail / 2)) * deviation + math.log(2 / tail)
+        low = torch.full_like(mean, -1.0)
+        high: Tensor = top.clamp(max=_LARGEST_LOG_COUNT).exp().ceil()
+        while (open_ := high - low > (1e-9 * high).clamp(min=1)).any():
+            geometric = ((low + 2) * (high + 2)).sqrt() - 2
+            middle = geometric.round().maximum(low + 1).minimum(high - 1).clamp(min=0)
+            reached = _count_distribution(middle, mean, deviation) >= chance
+            low, high = torch.where(open_ & ~reached, middle, low), torch.where(open_ & reached, middle, high)
+        return high
+
+    chances = mean.new_tensor([tail, 1 - tail])
+    return by_points(of_points, 256, chances, mean[..., None], deviation[..., None])[..., 0]
+
+
+def _count_distribution(count: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    """P(y ≤ count) is the chance that a log-gamma variable exceeds f. The narrower of the two is integrated over."""
+    shape = count + 1
+    z = torch.arange(-16, 6.1, 0.25, dtype=mean.dtype, device=mean.device)
+    steps = z * shape.rsqrt()
+    weights = (shape * (steps - steps.expm1())).softmax(-1)
+    over_gamma = (weights * torch.special.ndtr((shape.log() + steps - mean) / deviation)).sum(-1, keepdim=True)
+    z = torch.arange(-6, 6.1, 0.5, dtype=mean.dtype, device=mean.device)
+    over_latent = torch.special.gammaincc(shape, (mean + deviation * z).exp()) @ (-z.square() / 2).softmax(0)[:, None]
+    return torch.where(deviation * shape.sqrt() > 0.5, over_gamma, over_latent)
+
+
+def _drawn_quantiles(likelihood: Likelihood, mean: Tensor, deviation: Tensor, tail: float) -> Tensor:
+    draws = max(_FEWEST_DRAWS, math.ceil(_DRAWS_IN_A_TAIL / tail))
+    if draws > _MOST_DRAWS:
+        highest = 1 - 2 * _DRAWS_IN_A_TAIL / _MOST_DRAWS
+        raise ValueError(
+            f"under {type(likelihood).__name__} intervals come from draws, so level must be at most {highest:.4f}"
+        )
+    z = torch.special.ndtri((torch.arange(draws, dtype=mean.dtype, device=mean.device) + 0.5) / draws)
+    generator = torch.Generator(mean.device).manual_seed(derive_seed(0, "observations"))
+    rank = math.ceil(tail * draws)
+
+    def of_points(mean: Tensor, deviation: Tensor) -> Tensor:
+        y = likelihood.sample(mean + deviation * z, generator).to(mean.dtype)
+        return torch.stack([y.kthvalue(k).values for k in (rank, draws + 1 - rank)], -1)
+
+    return by_points(of_points, draws, mean, deviation)

@@ -1,0 +1,133 @@
+"""Sites, and the Gaussian posterior that they give.
+
+For the softmax the sites are on h = f − u, where u is a free level for each point. With a flat prior on u, the softmax
+is exactly a Poisson count of 1 for the label and 0 for each other class, at the rates exp(h). So every site is scalar.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlt import linalg
+from torchlt._core.autograd import refuse_second_derivative
+from torchlt.gp._inference import dense
+from torchlt.gp._inference.base import Moments, Problem
+from torchlt.gp._inference.curvature import Curvature, Diagonal, Signed, Softmax
+from torchlt.gp._inference.curved import Curved, without_own_terms
+from torchlt.gp._kernels.covariance import Covariance
+
+FAINTEST = 1e-8
+"""The least size of a site's precision, beside the prior's. A posterior variance is read from their product."""
+
+
+class Sites(NamedTuple):
+    """Each is exp(−precision · (f − μ)²/2 + pull · (f − μ)), about a fixed origin μ. All are (..., n, outputs)."""
+
+    precision: Tensor
+    pull: Tensor
+    origin: Tensor
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Sites":
+        return Sites(*map(change, self))
+
+    def slope_at(self, f: Tensor) -> Tensor:
+        return self.pull - self.precision * (f - self.origin)
+
+    def log_at(self, f: Tensor) -> Tensor:
+        offset = f - self.origin
+        return offset * (self.pull - self.precision * offset / 2)
+
+
+class Marginals(NamedTuple):
+    """The posterior at each site."""
+
+    mean: Tensor
+    variance: Tensor
+    alpha: Tensor
+    """The slope of the site's logarithm at the mean."""
+
+    def cavity(self, sites: Sites) -> tuple[Tensor, Tensor]:
+        """The mean and variance with the site divided out."""
+        variance = self.variance / (1 - sites.precision * self.variance).clamp(min=1e-14)
+        return self.mean - variance * self.alpha, variance
+
+
+def floor_of(prior_variance: Tensor) -> Tensor:
+    """From variances (..., n), the faintest precision (..., n, 1). Under a linear kernel a variance may be 0."""
+    return FAINTEST / prior_variance.maximum(1e-8 * prior_variance.mean(-1, keepdim=True) + 1e-100)[..., None]
+
+
+class AtSites(Curved):
+    """The prior times the sites. Its ``log_evidence`` is the logarithm of that product's integral."""
+
+    def __init__(self, covariance: Covariance, problem: Problem, prior: Tensor, sites: Sites, signed: bool) -> None:
+        """With ``signed``, some precisions may be below zero."""
+        self.sites, mean = sites, problem.mean.detach()
+        slope = sites.slope_at(mean)
+        curvature: Curvature
+        if signed and (sites.precision < 0).any():
+            floor = floor_of(prior.diagonal(dim1=-2, dim2=-1)).minimum(sites.precision.abs())
+            curvature = Signed(prior, sites.precision, floor)
+            alpha = curvature.positive.times(slope / curvature.raised)
+            alpha += curvature.correction @ (curvature.spread.mT @ slope)
+        else:
+            curvature = (Softmax if mean.shape[-1] > 1 else Diagonal)(prior, sites.precision)
+            alpha = curvature.times(slope / sites.precision)
+        super().__init__(covariance, problem, curvature, alpha)
+
+        log_determinant = curvature.log_determinant
+        if self.couples_outputs:
+            shift = (slope - alpha) / sites.precision
+            log_determinant = log_determinant - problem.n * math.log(2 * math.pi)  # from integrating the levels
+        else:
+            shift = prior @ alpha
+        self.site_means = mean + shift
+        self.log_evidence = (sites.log_at(self.site_means) - alpha * shift / 2).sum((-2, -1)) - log_determinant / 2
+
+    def at_sites(self) -> Marginals:
+        """It is NaN for a problem whose sites give no distribution."""
+        variance = (self.curvature.explained() / self.sites.precision).clamp(min=1e-300)
+        return Marginals(self.site_means + 0 * self.log_evidence[..., None, None], variance, self.alpha)
+
+    def left_out(self) -> Moments:
+        return without_own_terms(self.at_training_points(), self.sites.precision, self.alpha)
+
+    def gradients(self, upstream: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+        """Those of `log_evidence` to the mean and the covariance's inputs, as for regression. It follows `at_sites`."""
+        alpha, half = self.alpha, upstream[..., None, None] / 2
+
+        def to_matrix() -> Iterator[tuple[slice, Tensor]]:
+            for rows, block in self.curvature.rows():
+                linalg.subtract_product_(block, alpha[..., rows, :], alpha[..., : rows.stop, :].mT)
+                yield rows, block.mul_(-half)
+
+        return 2 * half * alpha, *self.covariance.gradients(to_matrix(), wanted)
+
+
+@torch.no_grad()
+def at_sites(covariance: Covariance, problem: Problem, sites: Sites) -> AtSites:
+    """For sites that are all above zero."""
+    return AtSites(covariance, problem, dense.whole_matrix(covariance, problem.batch_shape, 2), sites, signed=False)
+
+
+def with_gradient(posterior: AtSites) -> Tensor:
+    """Its ``log_evidence``, differentiable with the sites held fixed."""
+    value: Tensor = _LogIntegral.apply(posterior, posterior.problem.mean, *posterior.covariance.inputs)
+    return value
+
+
+class _LogIntegral(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, posterior: AtSites, *inputs: Tensor) -> Tensor:
+        ctx.posterior = posterior
+        ctx.save_for_backward(*inputs)  # so that autograd notices if they change
+        return posterior.log_evidence.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("a Gaussian process's evidence")
+        posterior, _ = ctx.posterior, ctx.saved_tensors
+        return None, *posterior.gradients(upstream, ctx.needs_input_grad[2:])

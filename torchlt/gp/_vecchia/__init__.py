@@ -1,0 +1,1 @@
+"""Vecchia's approximation: each block of nearby rows is conditioned on a few others, not on all."""
