@@ -19,6 +19,7 @@ NAMES = (
     "erm",
     "bias_variance",
     "certify",
+    "guarantees",
     "pacbayes",
     "shattering",
     "linalg",

@@ -11,7 +11,7 @@ import torch
 from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from torchlt import hypotheses, learners, losses, problems, risk
+from torchlt import hypotheses, learners, losses, metrics, problems, risk
 from torchlt._core.random import seeded
 
 with seeded(0, torch.device("cpu")):
@@ -37,6 +37,14 @@ def experiments(**settings):
     }
 
 
+def metered(group):
+    meter = risk.Meter(ERRORS)
+    mine = slice(None) if group is None else slice(group.rank(), None, group.size())
+    meter.update(NETWORK(X[mine]), Y[mine])
+    assert meter.compute(group=group).n == meter.compute(group=group).n == 101
+    return meter.certificate(group=group)
+
+
 def on_shards(model, loader, group=None):
     with torch.no_grad():
         mean = risk.empirical_risk(model, loader, nn.CrossEntropyLoss(torch.tensor([1.0, 3.0])), group=group)
@@ -44,6 +52,10 @@ def on_shards(model, loader, group=None):
         "mean": mean,
         "certificate": risk.certify(model, loader, ERRORS, group=group),
         "grouped": risk.certify(model, loader, ERRORS, groups=torch.arange(101) // 4, group=group),
+        "recalls": risk.certify(model, loader, metrics.Recall(), by="class", group=group),
+        "by site": risk.certify(model, loader, metrics.AUC(), by=torch.arange(101) // 60, group=group),
+        "errors by site": risk.certify(model, loader, ERRORS, by=torch.arange(101) % 3, group=group),
+        "meter": metered(group),
         "comparison": risk.compare(model, lambda x: x, loader, ERRORS, group=group),
     }
 

@@ -1,5 +1,6 @@
 """Tensors and checked numbers from whatever users pass."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping
@@ -80,6 +81,17 @@ def _unpacked(data: Any, name: str) -> Any:
         require_memory(math.prod(data.shape) * data.dtype.itemsize, torch.device("cpu"), f"{name} as a dense array")
         return data.toarray()
     return data
+
+
+def require_aligned(**named: object) -> None:
+    """Refuse pandas objects that hold the same rows in different orders, since they are paired by position."""
+    indexed = [(name, data.index) for name, data in named.items() if hasattr(getattr(data, "index", None), "equals")]  # type: ignore[attr-defined]
+    for (name, index), (other_name, other) in itertools.combinations(indexed, 2):
+        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+            raise ValueError(
+                f"{name} and {other_name} have the same index in different orders, and rows are paired by position; "
+                "align them with .loc or .sort_index(), or pass arrays"
+            )
 
 
 def drop_column(values: Tensor) -> Tensor:

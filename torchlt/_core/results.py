@@ -1,12 +1,30 @@
 """Estimates, their running sums, and tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torchlt._core.inputs import as_positive
 from torchlt._core.storage import Storable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interval:
+    """The ends of an approximate confidence interval. It unpacks as ``lower, upper``."""
+
+    lower: Tensor
+    upper: Tensor
+    level: float
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.lower, self.upper))
+
+    def __repr__(self) -> str:
+        pairs = zip(self.lower.reshape(-1).tolist(), self.upper.reshape(-1).tolist(), strict=True)
+        ends = ", ".join(f"{lower:.4g} to {upper:.4g}" for lower, upper in pairs)
+        return f"{ends} (an approximate {100 * self.level:g}% interval, not a guarantee)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +51,28 @@ class Estimate(Storable):
 
     def __float__(self) -> float:
         return self.value.item()
+
+    def __format__(self, spec: str) -> str:
+        """With a specification, as in ``f"{estimate:.3f}"``, the value alone."""
+        if not spec:
+            return str(self)
+        text = ", ".join(format(value, spec) for value in self.value.reshape(-1).tolist())
+        return f"[{text}]" if self.value.ndim else text
+
+    def interval(self, level: float = 0.95) -> "Interval":
+        """An approximate confidence interval, from Student's t. It is no guarantee.
+
+        It needs no range, and can cover far less than its level on few examples, rare events or heavy tails.
+
+        Args:
+            level: The probability with which it should hold.
+        """
+        from scipy.special import stdtrit
+
+        if as_positive(level, "level") >= 1:
+            raise ValueError(f"level must lie between 0 and 1, got {level}")
+        reach = self.stderr * -float(stdtrit(max(1, self.n - 1), (1 - level) / 2))
+        return Interval(self.value.detach() - reach, self.value.detach() + reach, level)
 
     def __repr__(self) -> str:
         text = ", ".join(self.formatted())

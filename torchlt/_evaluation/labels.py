@@ -18,10 +18,11 @@ class Labels:
 
     def __init__(self, model: Any, scorer: Scorer) -> None:
         self.own = own_numbers(model)
-        self._met: dict[Any, int] = dict(self.own or {})
-        self._predicts_labels = self.own is not None and getattr(model, "__name__", "") == "predict"
+        self.coding: dict[Any, int] = dict(self.own or {})
+        """The number of each label that the model lists, or that has been met as text."""
+        self.predicts_labels = self.own is not None and getattr(model, "__name__", "") == "predict"
         self._ignored = getattr(scorer.loss, "ignore_index", None)
-        if self._predicts_labels and scorer.traits.takes is not None:
+        if self.predicts_labels and scorer.traits.takes is not None:
             raise ValueError(
                 f"{type(scorer.loss).__name__} takes {scorer.traits.takes}, and a classifier's predict gives labels; "
                 "pass the method that gives those, such as model.predict_proba"
@@ -44,7 +45,7 @@ class Labels:
             return prediction, self._by_own_list(target, "y")
         if target.numel() != len(target):
             return prediction, target
-        if not self._predicts_labels:
+        if not self.predicts_labels:
             return prediction, self._renumbered(target, grows=False) if self._renumbers else target
         if self._renumbers and self._decides and set(self.own or ()) != {-1, 1}:
             return self._renumbered(prediction, grows=True), self._renumbered(target, grows=True)
@@ -54,7 +55,7 @@ class Labels:
         """As for a classifier whose classes are 1, 2 and 3. An ignored label keeps its value."""
         values = labels.flatten()
         counted = torch.ones_like(values, dtype=torch.bool) if self._ignored is None else values != self._ignored
-        if self._ignored is not None and 0 <= self._ignored < len(self._met):
+        if self._ignored is not None and 0 <= self._ignored < len(self.coding):
             raise ValueError(
                 f"ignore_index={self._ignored} would be mistaken for a place among the model's classes "
                 f"{list(self.own or ())}; mark the ignored targets as −100"
@@ -64,7 +65,7 @@ class Labels:
         return values.long().masked_scatter(counted, numbers.to(values.device, torch.int64))
 
     def _growing(self, labels: list[Any]) -> Tensor:
-        return torch.tensor([self._met.setdefault(label, len(self._met)) for label in labels], device="cpu")
+        return torch.tensor([self.coding.setdefault(label, len(self.coding)) for label in labels], device="cpu")
 
     def _by_own_list(self, labels: list[Any], name: str) -> Tensor:
         if self.own is None:

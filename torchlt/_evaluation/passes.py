@@ -51,7 +51,7 @@ class Pass:
         self.keeps_gradients = torch.is_grad_enabled()
         self.row_bytes: int | None = None
         """The memory that the models take for one row, if it has been measured."""
-        self._labels = [Labels(feed.model, scorer) for feed in self.feeds]
+        self.labels = [Labels(feed.model, scorer) for feed in self.feeds]
         self._decodes = [_is_encoder_decoder(feed.module) for feed in self.feeds]
         self._lengths = [fixed_length(feed.module) for feed in self.feeds]
         self._classes_last: dict[int, bool] = {}
@@ -91,7 +91,7 @@ class Pass:
     def _columns(self, batch: Batch) -> list[Tensor]:
         given = numbers_or_text(batch.target, "y")
         columns = []
-        for number, labels in enumerate(self._labels):
+        for number, labels in enumerate(self.labels):
             with torch.set_grad_enabled(self.keeps_gradients):  # the stream itself may need them, as for an attack
                 predictions = self._predictions(number, batch)
             prediction, target = labels.coded(predictions, given)

@@ -19,6 +19,7 @@ from torchlt.bounds._means import (
     massart,
     rademacher,
 )
+from torchlt.bounds._mixture import mixture
 from torchlt.bounds._vc import log_sauer, sauer, vc, vc_sample_size, vc_tail
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "kl_tail",
     "log_sauer",
     "massart",
+    "mixture",
     "pac_bayes",
     "pac_sample_size",
     "rademacher",

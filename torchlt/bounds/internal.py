@@ -2,5 +2,6 @@
 
 from torchlt.bounds._binomial import invert_binomial
 from torchlt.bounds._kl import _Inverse
+from torchlt.bounds._mixture import KL_SHARE, Tally
 
-__all__ = ["_Inverse", "invert_binomial"]
+__all__ = ["KL_SHARE", "Tally", "_Inverse", "invert_binomial"]

@@ -1,8 +1,19 @@
 """Pictures. A function with one panel draws on ``ax``, or on a new pyplot figure, and returns the axes."""
 
+from torchlt.plot._certificates import certificates, thresholds
 from torchlt.plot._experiments import bias_variance, estimator_risk, uniform_gap
 from torchlt.plot._gp import gp
 from torchlt.plot._risk import risk_gap
 from torchlt.plot._shattering import growth, labelings
 
-__all__ = ["bias_variance", "estimator_risk", "gp", "growth", "labelings", "risk_gap", "uniform_gap"]
+__all__ = [
+    "bias_variance",
+    "certificates",
+    "estimator_risk",
+    "gp",
+    "growth",
+    "labelings",
+    "risk_gap",
+    "thresholds",
+    "uniform_gap",
+]

@@ -1,11 +1,17 @@
 """Empirical risk, true risk, and experiments on the gap between them."""
 
 from torchlt._core.names import publish
-from torchlt._core.results import Complexity, Estimate
-from torchlt.risk._certificates.certificate import Certificate
+from torchlt._core.results import Complexity, Estimate, Interval
+from torchlt.risk._certificates.certificate import Certificate, Certificates
 from torchlt.risk._certificates.certify import Selection, certify, select
-from torchlt.risk._certificates.compare import Comparison, compare
+from torchlt.risk._certificates.compare import compare
+from torchlt.risk._certificates.comparison import Comparison
 from torchlt.risk._certificates.holdout_size import holdout_size
+from torchlt.risk._certificates.meter import Meter
+from torchlt.risk._certificates.stored import certify_losses, compare_losses, estimate
+from torchlt.risk._decisions.ranks import NotEnoughData
+from torchlt.risk._decisions.sets import PredictionSets, prediction_sets
+from torchlt.risk._decisions.thresholds import Threshold, choose_threshold
 from torchlt.risk._experiments.bias_variance import BiasVariance, bias_variance, bias_variance_sweep
 from torchlt.risk._experiments.estimator import EstimatorRisk, estimator_risk
 from torchlt.risk._experiments.gap import risk_gap
@@ -19,21 +25,32 @@ from torchlt.risk._measure.true import true_risk
 __all__ = [
     "BiasVariance",
     "Certificate",
+    "Certificates",
     "Comparison",
     "Complexity",
     "Estimate",
     "EstimatorRisk",
+    "Interval",
+    "Meter",
+    "NotEnoughData",
+    "PredictionSets",
     "RiskGap",
     "Selection",
+    "Threshold",
     "UniformGap",
     "bias_variance",
     "bias_variance_sweep",
     "certify",
+    "certify_losses",
+    "choose_threshold",
     "compare",
+    "compare_losses",
     "empirical_risk",
+    "estimate",
     "estimator_risk",
     "holdout_size",
     "load",
+    "prediction_sets",
     "rademacher_complexity",
     "risk_gap",
     "select",

@@ -39,7 +39,8 @@ def test_the_bound_follows_the_loss():
     assert (found.method, found.empirical, found.n) == ("clopper_pearson", 0.07, 100)
     assert found.upper == pytest.approx(stats.beta.ppf(0.95, 8, 93))
     scaled = risk.certify(lambda x: 3.0 * first_seven(x) - 1, ROWS.tensors, as_given, loss_range=(-1, 2), candidates=4)
-    assert scaled.method == "kl" and scaled.upper == pytest.approx(3 * bounds.kl(0.07, 100, 0.0125).item() - 1)
+    assert scaled.method == "mixture"
+    assert scaled.upper == pytest.approx(3 * bounds.mixture(torch.arange(100) < 7, 0.0125).item() - 1)
     assert sum(scaled.deltas.values()) == pytest.approx(0.05) and "[-1, 2]" in repr(scaled)
     assert risk.Certificate.from_json(scaled.to_json()) == scaled and json.loads(scaled.to_json())["n"] == 100
     pixels = risk.certify(lambda x: x > 0, (torch.randn(50, 4), torch.ones(50, 4)), ERRORS)
@@ -89,7 +90,7 @@ def test_groups_count_once_each():
         rows, names = x.repeat_interleave(sizes), [f"p{i}" for i in torch.arange(25).repeat_interleave(sizes)]
         loader = DataLoader(TensorDataset(rows, 0 * rows), batch_size=16, shuffle=True)
         found = risk.certify(lambda x: x < 0.3, loader, ERRORS, groups=pandas.Series(names), delta=0.2)
-        assert (found.n, found.method) == (25, "kl") and found.empirical == pytest.approx((x < 0.3).sum() / 25)
+        assert (found.n, found.method) == (25, "mixture") and found.empirical == pytest.approx((x < 0.3).sum() / 25)
         failures += found.upper < 0.3
     assert few_fail(failures, 100, 0.2)
     for groups in ([0] * 99, [0] * 101, [0] * 99 + [None], [0.0] * 99 + [math.nan]):
@@ -213,7 +214,7 @@ def test_holdout_size_is_enough_and_nearly_least(margin):
     n = risk.holdout_size(margin, candidates=5)
     assert widest(n) <= margin < widest(n - 2)
     n = risk.holdout_size(2 * margin, expected=0.2, loss_range=(0, 2))
-    assert bounds.kl(0.1, n, 0.05) <= 0.1 + margin < bounds.kl(0.1, n - 1, 0.05)
+    assert bounds.kl(0.1, n, 0.02) <= 0.1 + margin < bounds.kl(0.1, n - 1, 0.02)
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 3, 7])

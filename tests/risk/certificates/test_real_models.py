@@ -74,7 +74,7 @@ def test_a_language_models_tokens_count_by_document():
     assert (mean.n, float(mean)) == (40, pytest.approx(ratio, rel=1e-5))
     assert mean.stderr.item() == pytest.approx((sums - ratio * counts).std(ddof=1) / 40**0.5 / counts.mean(), rel=1e-2)
     misses = [(s.topk(5).indices != ids[1:, None]).all(1).double().mean() for s, ids in zip(scores, texts, strict=True)]
-    assert (found.n, found.method, found.empirical) == (40, "kl", pytest.approx(np.mean(misses)))
+    assert (found.n, found.method, found.empirical) == (40, "mixture", pytest.approx(np.mean(misses)))
     with pytest.raises(ValueError, match="for the next"):
         risk.empirical_risk(model, [padded(texts, labels=padded(texts).input_ids)], nn.CrossEntropyLoss())
 

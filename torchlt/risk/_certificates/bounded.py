@@ -1,122 +1,94 @@
 """Some models' losses on independent examples, checked and scaled into [0, 1]."""
 
-import math
-import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchlt._core.inputs import TensorLike, as_tensor
-from torchlt._core.random import checksum
-from torchlt._core.ranks import Group, require_same
-from torchlt._data import samplers
-from torchlt._data.batches import Data, Target, require_examples
+from torchlt._core.inputs import TensorLike
+from torchlt._data.batches import require_examples
 from torchlt._data.grouping import GroupSums, Named, over_ranks
-from torchlt._data.reader import Reader
-from torchlt._elementwise import can_check, working_dtype
+from torchlt._elementwise import can_check
 from torchlt._evaluation.feed import Model
 from torchlt._evaluation.held import Held
-from torchlt._evaluation.late_checks import LateChecks
-from torchlt._evaluation.modes import modules_within
-from torchlt._evaluation.outputs import Output
-from torchlt._evaluation.passes import Pass
-from torchlt._evaluation.scorer import Scorer
 from torchlt._evaluation.traits import Loss
+from torchlt.metrics import Accuracy, Metric
+from torchlt.risk._certificates.ranges import example_losses, read_range, require_equal_weights
+from torchlt.risk._certificates.sample import About
+from torchlt.risk._certificates.stream import Source, Stream
 
+T = TypeVar("T")
 _FETCHED_BYTES = 2**23  # of losses, for each copy to the host
-_WHY_NAN = "the model's output is NaN or, on a card, a label names a class that it does not score"
-_HOW_TO_BOUND = (
-    "clamp each example's loss and state its range, as in loss=lambda p, y: (p - y).square().clamp(max=4), "
-    "loss_range=(0, 4), with limits chosen before you see this data"
-)
 
 
-class BoundedLosses:
+class BoundedLosses(Stream):
     """Iterating gives chunks (models, units) in float64 on the CPU. A unit is an example, or a group of them."""
 
     def __init__(
         self,
         models: Sequence[Model | None],
-        data: Data,
+        source: Source,
         loss: Loss,
-        *,
         loss_range: TensorLike,
-        target: Target,
-        output: Output,
-        groups: TensorLike,
-        batch_size: int | None,
-        group: Group,
-        progress: bool,
+        binary: bool,
+        by: TensorLike = None,
     ) -> None:
-        self.checks = LateChecks()
-        self.scorer = Scorer(loss, self.checks)
+        self.merit = loss.name if isinstance(loss, Accuracy) else None
+        if isinstance(loss, Metric) and self.merit is None:
+            raise TypeError(f"{loss!r} is no mean of losses, so only certify takes it; certify each with candidates=")
+        super().__init__(models, source, loss.reading if isinstance(loss, Metric) else loss, by)
         self.counts_errors = self.scorer.traits.counts_errors
-        self.low, self.high = _read_range(loss_range, self.counts_errors, loss)
-        reader = Reader(data, target=target, groups=groups, batch_size=batch_size, independent=True)
-        self.run = Pass(models, reader, self.scorer, output, group, progress)
-        self.run.keeps_gradients = False
-        self.count, self.group, self.groups = len(models), group, reader.grouping
-        self.binary = self.counts_errors and groups is None
+        self.limits = read_range(loss_range, self.counts_errors or binary, f"{loss!r} has")
+        self.binary = self.limits.is_binary and not self.has_groups
         """Whether each unit is one decision, right or wrong. Several targets for an example clear it."""
         self.examples = 0
-        self._ignores_some = self._reads_signs = False
+        self.keeps_labels = False
+        """Whether chunks of examples carry their targets, as the last of their columns."""
+        self.width: int | None = None
+        """The number of classes that the model scores."""
+        self._ignores_some = False
 
     def require_same(self, **settings: object) -> None:
-        """Refuse a call that differs between ranks."""
-        shared = {"loss_range": (self.low, self.high), "groups given": self.groups is not None}
-        require_same(lambda: settings | shared | {"loss": self.scorer.description()}, self.group)
+        super().require_same(loss_range=self.limits, **settings)
 
-    def subject(self) -> str:
-        risk = "error rate" if self.counts_errors else "expected loss"
-        risk += ", as a mean over each example's counted targets," * self._ignores_some
-        return risk if self.groups is None else f"{risk} on a new group"
-
-    def assumptions(self) -> tuple[str, ...]:
-        units = "examples" if self.groups is None else "groups, each counting once whatever its size,"
-        loader = self.run.reader.loader
-        lines = {
-            f"the {units} are independent draws from the distribution of interest, in any order": True,
-            "each prediction depends on its own example alone, and on no randomness shared with others": True,
-            f"the loss lies in [{self.low:g}, {self.high:g}] on every possible example": not self.counts_errors,
-            "the sampler chose its rows without regard to what they hold": samplers.is_own_choice(loader.samplers),
-            "no two workers or ranks gave the same row, even with other augmentation": loader.names_workers
-            or self.run.shards.by_content,
-            "a prediction of −1 means class 0": self._reads_signs,
-        }
-        return tuple(line for line, applies in lines.items() if applies)
+    def about(self) -> About:
+        """It is known once all the losses have been read."""
+        subject = self.merit or ("error rate" if self.limits.is_binary else "expected loss")
+        subject += ", as a mean over each example's counted targets," * self._ignores_some
+        subject += " on a new group" * self.has_groups
+        assumptions = self.assumptions(*[self.limits.assumption()] * (not self.counts_errors))
+        details: dict[str, float] = {"rows": self.examples} if self.has_groups else {}
+        return About(subject, assumptions, *self.limits[:2], self.binary, self.merit is not None, details)
 
     def __iter__(self) -> Iterator[Tensor]:
-        if self.groups is None and self.group is None:
+        if self.grouping is None and self.group is None:
             yield from (values for values, *_ in self._of_examples())
+            require_examples(self.examples)
+        elif self.grouping is None:
+            yield torch.cat([columns[0] for columns in self.by_rank() if columns], 1)
         else:
-            yield self._of_all_ranks()
+            sums = over_ranks(self._gathered(lambda: self._of_groups(GroupSums(self.grouping, self.count + 1))))  # type: ignore[arg-type]
+            yield (sums[:-1] / sums[-1]).clamp(0, 1)
+
+    def by_rank(self) -> list[list[Tensor]]:
+        """From each rank, all its losses (models, examples) and any codes of segments or classes; or nothing."""
+
+        def read() -> list[Tensor]:
+            return [torch.cat(parts, -1) for parts in zip(*self._of_examples(), strict=True)]
+
+        return self._gathered(read)
+
+    def _gathered(self, read: Callable[[], T]) -> list[T]:
+        found = self.from_all_ranks(
+            lambda: (read(), self.examples, not self.binary, self._ignores_some, self.width or 0)
+        )
+        results, counts, is_graded, ignores_some, widths = zip(*found, strict=True)
+        self.examples, self.width = sum(counts), max(widths) or None
+        self.binary, self._ignores_some = not any(is_graded), any(ignores_some)
         require_examples(self.examples)
-
-    def _of_all_ranks(self) -> Tensor:
-        def read() -> tuple[Named, int, tuple[bool, ...], object]:
-            named = self._of_rows() if self.groups is None else self._of_groups(GroupSums(self.groups, self.count + 1))
-            models = [] if self.group is None else [m for feed in self.run.feeds for m in modules_within(feed.module)]
-            weights = [checksum(*model.parameters(), *model.buffers()) for model in models]
-            return named, self.examples, (not self.binary, self._ignores_some, self._reads_signs), weights
-
-        parts, counts, flags, weights = zip(*self.run.shards.gather(read), strict=True)
-        if any(theirs != weights[0] for theirs in weights):
-            raise ValueError(
-                "the ranks hold different weights or buffers, so there is no one model to certify; list models in one "
-                "order, and if copies have drifted, broadcast each of model.state_dict().values() from rank 0"
-            )
-        is_graded, self._ignores_some, self._reads_signs = map(any, zip(*flags, strict=True))
-        self.examples, self.binary = sum(counts), not is_graded
-        if self.groups is None:
-            return torch.cat([values for _, values in parts], 1)
-        sums = over_ranks(parts)
-        return (sums[:-1] / sums[-1]).clamp(0, 1)
-
-    def _of_rows(self) -> Named:
-        none = torch.zeros(self.count, 0, dtype=torch.float64, device="cpu")
-        return [], torch.cat([none, *(values for values, *_ in self._of_examples())], 1)
+        return list(results)
 
     def _of_groups(self, sums: GroupSums) -> Named:
         """Each model's summed loss in each group, and in a last row the group's size."""
@@ -128,68 +100,41 @@ class BoundedLosses:
         """Chunks of scaled losses (models, examples) on the CPU, each followed by its groups if there are any."""
         held = Held(_FETCHED_BYTES)
         # Closing gives the caller its modes back at once, even if a check fails.
-        with self.checks, closing(self._outputs()) as outputs:
+        with self.checks, closing(self.outputs()) as outputs:
             for batch in outputs:
                 scored = self._scored(batch)
                 is_at_hand = can_check(scored)
                 yield from map(self._fetched, [scored] if is_at_hand else held.add(*scored))
             yield from map(self._fetched, held.release())
-        self._reads_signs = self.scorer.reads_minus_one_as_zero()
-
-    def _outputs(self) -> Generator[list[Tensor], None, None]:
-        """The batches of `Pass.outputs`. Small ones are joined."""
-        held, thread = Held(), threading.get_ident()
-
-        def in_this_thread(module: nn.Module, args: object) -> None:
-            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
-                _refuse_batch_statistics(module)
-
-        for feed in self.run.feeds:
-            for part in (part for module in modules_within(feed.module) for part in module.modules()):
-                _refuse_batch_statistics(part)
-        watch = nn.modules.module.register_module_forward_pre_hook(in_this_thread)
-        with watch, closing(self.run.outputs()) as batches:
-            for columns in batches:
-                watch.remove()
-                yield from held.add(*(column.detach() for column in columns))
-            yield from held.release()
+        self.reads_signs = self.scorer.reads_minus_one_as_zero()
 
     @torch.no_grad()
     def _scored(self, batch: list[Tensor]) -> list[Tensor]:
-        """From a batch of `_outputs`: the losses (examples, models) where they were computed, the share of each
-        example's targets that counts, and any groups."""
+        """From a batch of `outputs`: the losses (examples, models) where they were computed, the share of each
+        example's targets that counts, and any codes."""
         pairs = [batch[2 * number : 2 * number + 2] for number in range(self.count)]
-        self.scorer.check_target(batch[1])
-        self.binary = self.binary and batch[1][0].numel() == 1
-        columns, shares = zip(
-            *(self._losses(*self.run.on_device(number, *pair)) for number, pair in enumerate(pairs)), strict=True
-        )
+        output, y = pairs[0]
+        self.scorer.check_target(y)
+        # One of our losses has a term for each target. A user's was declared to be 0 or 1 for the whole example.
+        is_one_term = y[0].numel() == 1 or not self.counts_errors
+        self.binary = self.binary and is_one_term
+        on_device = (self.run.on_device(number, *pair) for number, pair in enumerate(pairs))
+        columns, shares = zip(*(self._losses(*pair, is_one_term) for pair in on_device), strict=True)
         losses = torch.stack([column.to(columns[0].device) for column in columns]).T
-        return [losses, shares[0], *batch[2 * self.count :]]
+        if not self.keeps_labels:
+            return [losses, shares[0], *batch[2 * self.count :]]
+        if y[0].numel() != 1:
+            raise ValueError(f'by="class" needs one label for each example, got targets of shape {tuple(y.shape)}')
+        if output.ndim == 2 and output.shape[1] > 1:
+            self.width = output.shape[1]
+        return [losses, shares[0], y.flatten()]
 
-    def _losses(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        values, masses = self.scorer.per_example(output, y)
-        # A float32 output that was clamped to the range may pass its end by a rounding, and so may a loss.
-        eps = torch.finfo(working_dtype(output.dtype)).eps
-        eps = max(eps, torch.finfo(values.dtype).eps) if values.is_floating_point() else 0
-        slack = 4 * eps * max(-self.low, self.high)
-        values = values.double()
-        shares = torch.ones_like(values)
-        if masses is not None:
-            ignored = getattr(self.scorer.loss, "ignore_index", None)
-            counts = shares * y[0].numel() if ignored is None else (y.double() != ignored).reshape(len(y), -1).sum(1)
-            self.checks.run(_require_equal_weights, masses - counts)
-            values = torch.where(counts > 0, values / masses, self.low)
-            shares = counts.double() / y[0].numel()
-        self.checks.run(self._require_in_range, values, slack)
-        return values, shares
-
-    def _require_in_range(self, values: Tensor, slack: float) -> None:
-        inside = (values >= self.low - slack) & (values <= self.high + slack)
-        if not inside.all():
-            first = values[~inside][0].item()
-            cure = _WHY_NAN if math.isnan(first) else _HOW_TO_BOUND
-            raise ValueError(f"a loss of {first} is outside the range [{self.low}, {self.high}]: {cure}")
+    def _losses(self, output: Tensor, y: Tensor, is_one_term: bool) -> tuple[Tensor, Tensor]:
+        found = example_losses(*self.scorer.per_example(output, y), output, y, self.scorer.loss, self.limits)
+        if found.excess_weight is not None:
+            self.checks.run(require_equal_weights, found.excess_weight)
+        self.checks.run(self.limits.require, found.values, found.slack, is_one_term)
+        return found.values, found.shares
 
     def _fetched(self, chunk: list[Tensor]) -> list[Tensor]:
         self.checks.catch_up()  # no loss leaves unchecked
@@ -198,37 +143,4 @@ class BoundedLosses:
             self._ignores_some = self._ignores_some or not self.binary
             values, *codes = (part[shares > 0] for part in (values, *codes))
         self.examples += len(values)
-        scaled = (values.T.contiguous() - self.low) / (self.high - self.low)
-        return [scaled.clamp(0, 1), *codes]
-
-
-def _require_equal_weights(excess: Tensor) -> None:
-    if (excess != 0).any():
-        raise ValueError("a certificate counts every example equally, so the loss must have no weights")
-
-
-def _refuse_batch_statistics(module: nn.Module) -> None:
-    is_scripted_norm = getattr(module, "original_name", "").startswith("BatchNorm")
-    if (isinstance(module, nn.modules.batchnorm._BatchNorm) or is_scripted_norm) and getattr(
-        module, "running_mean", 0
-    ) is None:
-        raise ValueError(
-            "this model's batch norm has no running statistics, so each prediction depends on the rest of its batch "
-            "and errors are not independent; build it with track_running_stats=True"
-        )
-
-
-def _read_range(loss_range: TensorLike, counts_errors: bool, loss: Loss) -> tuple[float, float]:
-    if loss_range is None and not counts_errors:
-        raise ValueError(f"no sample can certify an unbounded loss, and {loss!r} has no known range: {_HOW_TO_BOUND}")
-    low, high = (0.0, 1.0) if loss_range is None else as_range(loss_range)
-    if counts_errors and (low, high) != (0, 1):
-        raise ValueError(f"this loss has the range (0, 1), got loss_range={loss_range!r}; leave it out")
-    return low, high
-
-
-def as_range(loss_range: TensorLike) -> tuple[float, float]:
-    ends = as_tensor(loss_range, "loss_range").double()
-    if ends.shape != (2,) or not 0 < ends[1] - ends[0] < math.inf:
-        raise ValueError(f"loss_range must be two finite numbers (low, high), with low < high, got {loss_range!r}")
-    return ends[0].item(), ends[1].item()
+        return [self.limits.scaled(values.T.contiguous()), *codes]

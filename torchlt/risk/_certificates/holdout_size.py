@@ -7,9 +7,9 @@ from torchlt import bounds
 from torchlt._core.arguments import as_fraction
 from torchlt._core.inputs import as_integer, as_positive
 from torchlt._core.series import least_passing
-from torchlt.bounds.internal import invert_binomial
-from torchlt.risk._certificates.bounded import as_range
-from torchlt.risk._certificates.certify import read_delta
+from torchlt.bounds.internal import KL_SHARE, invert_binomial
+from torchlt.risk._certificates.ranges import as_range
+from torchlt.risk._certificates.terms import read_delta
 
 
 def holdout_size(
@@ -35,7 +35,7 @@ def holdout_size(
         rates = as_fraction([(float(expected) - low) / (high - low)], "expected, as a share of the loss's range,")
     if step >= 1:
         return 1
-    enough = bounds.kl_sample_size(rates, step, each).double()
+    enough = bounds.kl_sample_size(rates, step, each if loss_range is None else KL_SHARE * each).double()
     if loss_range is not None or each < 1e-17:
         return int(enough.max())
 

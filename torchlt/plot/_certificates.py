@@ -1,0 +1,83 @@
+"""Pictures of guarantees."""
+
+from matplotlib.axes import Axes
+
+from torchlt import risk
+from torchlt._core.inputs import TensorLike
+from torchlt.plot._axes import BLUE, GREY, ORANGE, prepare, require_result
+from torchlt.risk.internal import curves
+
+_MOST_ROWS, _LONGEST_LABEL = 30, 32
+
+
+def certificates(result: risk.Certificates, *, ax: Axes | None = None, title: str | None = None) -> Axes:
+    """Draw each class's or segment's measured value and its bound, the worst first. Of more than 30, the worst 30.
+
+    Args:
+        result: From `risk.certify` or `risk.certify_losses` with ``by=``.
+        ax: Where to draw. By default a new figure.
+        title: The title.
+    """
+    require_result(result, risk.Certificates, "certify with by=")
+    pairs = zip(result.labels, result.certificates, strict=True)
+    shown = sorted(pairs, key=lambda pair: pair[1].lower if result.is_merit else -pair[1].upper)[:_MOST_ROWS]
+    is_new = ax is None
+    ax = prepare(ax, title)
+    if is_new:
+        ax.figure.set_size_inches(7, max(2.6, 1.4 + 0.24 * len(shown)))  # type: ignore[union-attr]
+    for row, (_, each) in enumerate(shown):
+        ends = {"lower": [each.lower], "upper": [each.upper], "both": [each.lower, each.upper]}[each.sides]
+        reach = [*ends, each.empirical] if each.n else [each.lower, each.upper]
+        ax.hlines(row, min(reach), max(reach), color=BLUE if each.n else GREY, linestyles="-" if each.n else ":")
+        bound = ax.plot(ends, [row] * len(ends), "|", color=ORANGE, markersize=11, markeredgewidth=2.5)
+        measured = ax.plot([each.empirical] if each.n else [], [row] if each.n else [], "o", color=BLUE)
+    names = [f"{str(label)[:_LONGEST_LABEL]}  (n = {each.n:,})" for label, each in shown]
+    ax.set_yticks(range(len(shown)), names, parse_math=False)
+    ax.set_ylim(len(shown) - 0.5, -0.5)
+    ax.set_xlabel(result.subject.removeprefix("the "), parse_math=False)
+    if len(shown) < len(result):
+        ax.set_ylabel(f"the worst {len(shown)} of {len(result):,}")
+    labels = ["measured", f"guaranteed, all at {100 * (1 - result.delta):g}% confidence"]
+    ax.legend(
+        [*measured, *bound],
+        labels,
+        frameon=False,
+        ncols=2,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 1.0),
+        borderaxespad=-1.8,
+    )
+    return ax
+
+
+def thresholds(
+    scores: TensorLike,
+    y: TensorLike,
+    *,
+    delta: float = 0.05,
+    positive: object = None,
+    ax: Axes | None = None,
+    title: str | None = None,
+) -> Axes:
+    """Draw the measured and the guaranteed precision and recall along thresholds.
+
+    All the guarantees hold together, so a threshold may be read off the picture: recall at any, and precision at the
+    marked ones. For a single requirement, `risk.choose_threshold` gives up less.
+
+    Args:
+        scores: As for `risk.choose_threshold`.
+        y: Their labels.
+        delta: The probability with which any of the guarantees may fail.
+        positive: The label of the positive class, unless labels are 0 and 1, ±1 or booleans.
+        ax: Where to draw. By default a new figure.
+        title: The title.
+    """
+    precision, recall = curves(scores, y, delta, positive)
+    ax = prepare(ax, title)
+    ax.plot(precision.thresholds, precision.measured, color=BLUE, linewidth=1, alpha=0.5, label="precision, measured")
+    ax.plot(precision.thresholds, precision.lower, "o", color=BLUE, markersize=4, label="precision, guaranteed")
+    ax.plot(recall.thresholds, recall.measured, color=ORANGE, linewidth=1, alpha=0.5, label="recall, measured")
+    ax.step(recall.thresholds, recall.lower, where="pre", color=ORANGE, linewidth=2, label="recall, guaranteed")
+    ax.set(xlabel="threshold", ylim=(-0.02, 1.02))
+    ax.legend(frameon=False, title=f"all at {100 * (1 - delta):g}% confidence", alignment="left")
+    return ax

@@ -1,0 +1,150 @@
+"""A running mean loss inside a loop, whose certificate may decide when the loop stops."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from torchlt._core.inputs import TensorLike, as_tensor
+from torchlt._core.ranks import Group, gather
+from torchlt._core.results import Estimate, RunningMean
+from torchlt._data.batches import require_examples
+from torchlt._evaluation.feed import sent
+from torchlt._evaluation.late_checks import LateChecks
+from torchlt._evaluation.outputs import picked
+from torchlt._evaluation.scorer import Scorer
+from torchlt._evaluation.traits import Loss
+from torchlt.bounds.internal import Tally
+from torchlt.metrics import Accuracy, Metric
+from torchlt.risk._certificates.certificate import Certificate
+from torchlt.risk._certificates.ranges import example_losses, read_range, require_equal_weights
+from torchlt.risk._certificates.sample import About
+from torchlt.risk._certificates.terms import Terms
+
+_ASSUMPTIONS = (
+    "the examples since the last reset are independent draws from the distribution of interest, each counted once, "
+    "and came in an order that has nothing to do with their losses",
+    "each prediction depends on its own example alone, and on no randomness shared with others",
+)
+_CPU = torch.device("cpu")
+
+
+class Meter:
+    """The mean loss so far with its standard error, and a certificate that holds at any stopping time.
+
+    It keeps a few sums where the outputs are, so `update` needs no second pass and does not wait for a card.
+
+    Args:
+        loss: Any loss that `empirical_risk` takes, or ``metrics.Accuracy()``.
+        loss_range: The least and the greatest loss that any example can have. Only `certificate` needs it, and not
+            for an error rate.
+
+    >>> from torchlt.losses import ZeroOneLoss
+    >>> meter = Meter(ZeroOneLoss())
+    >>> meter.update(torch.arange(200) < 4, torch.zeros(200))
+    >>> f"{meter.compute():.2f}", meter.certificate().upper < 0.1
+    ('0.02', True)
+    """
+
+    def __init__(self, loss: Loss, *, loss_range: tuple[float, float] | None = None) -> None:
+        if isinstance(loss, Metric) and not isinstance(loss, Accuracy):
+            raise TypeError(f"{loss!r} is no mean over examples; keep the outputs, and pass them to certify")
+        self.loss, self.loss_range = loss, loss_range
+        self._merit = loss.name if isinstance(loss, Accuracy) else None
+        self.reset()
+        self._counts_errors = self._scorer.traits.counts_errors
+        has_range = loss_range is not None or self._counts_errors
+        self._limits = read_range(loss_range, self._counts_errors, "") if has_range else None
+
+    def reset(self) -> None:
+        """Forget every example."""
+        self._checks = LateChecks()
+        self._scorer = Scorer(self.loss.reading if isinstance(self.loss, Metric) else self.loss, self._checks)
+        self._mean, self._tally = RunningMean(), Tally()
+        self._faults: Tensor | None = None
+        """How far any loss out of range was above and below its low end, and the most extra weight of any example."""
+
+    @torch.no_grad()
+    def update(self, output: TensorLike, target: TensorLike) -> None:
+        """Take in a batch.
+
+        Args:
+            output: The model's predictions, or an output that has logits.
+            target: Their targets.
+        """
+        prediction = as_tensor(picked(output, None), "output").detach()
+        y = sent(as_tensor(target, "target"), prediction.device)
+        if prediction.shape[:1] != y.shape[:1] or not y.ndim:
+            raise ValueError(
+                f"output and target need a row for each example, got {tuple(prediction.shape)} and {tuple(y.shape)}"
+            )
+        if not len(y):
+            return
+        self._scorer.check_target(y)
+        values, masses = self._scorer.per_example(prediction, y)
+        self._scorer.note_labels(0, prediction, y)
+        self._mean.add(values, masses)
+        if self._limits is None:
+            return
+        found = example_losses(values, masses, prediction, y, self._scorer.loss, self._limits)
+        is_inside = self._limits.holds(found.values, found.slack, is_one_term=False)
+        self._tally.add(self._limits.scaled(found.values).nan_to_num(0.0), found.shares > 0)
+        outside = torch.where(is_inside, 0.0, found.values - self._limits.low)
+        excess = outside.new_zeros(()) if found.excess_weight is None else found.excess_weight.abs().max()
+        faults = torch.stack([outside.max(), -outside.min(), excess])
+        self._faults = faults if self._faults is None else faults.maximum(self._faults.to(faults.device))
+
+    def compute(self, *, group: Group = None) -> Estimate:
+        """The mean so far, with its standard error. The meter is left as it is.
+
+        Args:
+            group: A process group, each of whose ranks calls this and gets the mean over all their examples.
+        """
+
+        def own() -> RunningMean:
+            self._catch_up()
+            return self._mean if group is None else copy.copy(self._mean).to(_CPU)
+
+        whole, *others = gather(own, group)
+        for other in others:
+            whole.include(other)
+        require_examples(whole.n)
+        mean = whole.estimate()
+        return mean if self._merit is None else Estimate(1 - mean.value, mean.stderr, mean.n)
+
+    def certificate(self, delta: float = 0.05, *, two_sided: bool = False, group: Group = None) -> Certificate:
+        """A bound on the true risk that holds after every update at once. Look as often as you like, and stop when
+        it suits you. The model must not change between resets.
+
+        Args:
+            delta: The probability that the bound fails at any time. Keep it the same from look to look.
+            two_sided: Whether to bound both ends, each at δ/2.
+            group: A process group, each of whose ranks calls this and gets the bound from all their examples.
+        """
+        terms = Terms.read(delta, two_sided=two_sided)
+        limits = read_range(self.loss_range, self._counts_errors, f"{self.loss!r} has")
+
+        def own() -> tuple[Tensor, bool]:
+            reads_signs = self._catch_up()
+            if self._faults is not None:
+                above, below, _ = self._faults.tolist()
+                if above or below:  # NaN is true
+                    limits._replace(is_binary=False).refuse(limits.low + (above or -below))
+                require_equal_weights(self._faults[2])
+            return self._tally.weights.cpu(), reads_signs
+
+        weights, signs = zip(*gather(own, group), strict=True)
+        tally = Tally(torch.stack(weights).sum(0))
+        require_examples(tally.n)
+        mean, upper = tally.mean(), tally.anytime_bound(terms.each)
+        lower = 1 - tally.reflected().anytime_bound(terms.each) if two_sided else 0.0
+        assumptions = [*_ASSUMPTIONS, *[limits.assumption()] * (not self._counts_errors)]
+        assumptions += ["a prediction of −1 means class 0"] * any(signs)
+        subject = self._merit or ("error rate" if self._counts_errors else "expected loss")
+        about = About(subject, tuple(assumptions), *limits, is_merit=self._merit is not None)
+        return about.certificate(terms, mean, lower, upper, n=tally.n, method="anytime")
+
+    def _catch_up(self) -> bool:
+        """Run the checks that were put off, and tell whether −1 was read as class 0."""
+        self._checks.catch_up()
+        return self._scorer.reads_minus_one_as_zero()

@@ -1,0 +1,57 @@
+"""What a certificate is asked for, and what it is about."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torchlt._core.arguments import as_confidence
+from torchlt._core.inputs import as_integer, as_positive
+from torchlt.risk._certificates.certificate import Certificate, shares
+
+INDEPENDENT = "the {} are independent draws from the distribution of interest, in any order"
+GROUPS = "groups, each counting once whatever its size,"
+_METHODS = (None, "clopper_pearson", "mixture", "kl", "betting")
+
+
+def read_delta(delta: float) -> float:
+    return as_confidence(as_positive(delta, "delta")).item()
+
+
+def fixed_beforehand(candidates: int, models: str = "the model was") -> str:
+    if candidates > 1:
+        return f"{models} among {candidates:,} candidates that were all fixed without this data"
+    return f"{models} fixed without this data: not trained, tuned, stopped or chosen on it"
+
+
+@dataclass(frozen=True)
+class Terms:
+    delta: float
+    candidates: int = 1
+    method: str | None = None
+    two_sided: bool = False
+    parts: int = 1
+    """The classes or segments whose bounds must hold together."""
+
+    @classmethod
+    def read(cls, delta: float, candidates: int = 1, method: str | None = None, two_sided: bool = False) -> Self:
+        if method not in _METHODS:
+            raise ValueError(f"method must be 'clopper_pearson', 'mixture', 'kl' or 'betting', got {method!r}")
+        return cls(read_delta(delta), as_integer(candidates, "candidates"), method, bool(two_sided))
+
+    @property
+    def each(self) -> float:
+        """The δ of one end of one bound."""
+        return self.delta / (self.candidates * self.parts * (1 + self.two_sided))
+
+    def certificate(self, assumptions: tuple[str, ...], is_merit: bool = False, **fields: Any) -> Certificate:
+        """``fields`` has both ends. That which was not asked for is dropped."""
+        sides = "both" if self.two_sided else "lower" if is_merit else "upper"
+        low, high = fields.get("loss_range", (0.0, 1.0))
+        fields |= {"lower": {"upper": high}, "upper": {"lower": low}, "both": {}}[sides]
+        return Certificate(
+            delta=self.delta,
+            deltas=shares(self.delta, self.candidates, parts=self.parts),
+            assumptions=(fixed_beforehand(self.candidates), *assumptions),
+            candidates=self.candidates,
+            sides=sides,
+            **fields,
+        )

@@ -1,0 +1,222 @@
+"""Sets of classes, or intervals, with a guaranteed coverage."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlt import bounds
+from torchlt._core.arguments import as_confidence
+from torchlt._core.inputs import (
+    TensorLike,
+    as_labels,
+    as_positive,
+    as_tensor,
+    drop_column,
+    require_aligned,
+    require_finite,
+)
+from torchlt._core.storage import Storable
+from torchlt._evaluation.outputs import numbers_or_text, picked
+from torchlt.metrics.internal import are_probabilities
+from torchlt.risk._certificates.certificate import Certificate, confidence, shares
+from torchlt.risk._certificates.terms import read_delta
+from torchlt.risk._decisions.ranks import NotEnoughData, fewest_examples, greatest, most_errors
+from torchlt.risk._decisions.thresholds import ASSUMPTIONS
+
+_ROUNDING = 2.0**-50
+
+
+@dataclass(frozen=True, repr=False)
+class PredictionSets(Storable):
+    """Call it on new outputs for their sets of classes, or their intervals."""
+
+    form: str
+    """What the outputs are: "probabilities", "logits", "values" or "bounds"."""
+    width: int
+    """Their number of columns."""
+    cutoff: float
+    """The greatest misfit that is covered: minus a probability or its logarithm, or a distance."""
+    certificate: Certificate
+    classes: tuple[Any, ...] | None = None
+    """The label of each column, if they were given."""
+
+    def __call__(self, outputs: TensorLike) -> Any:
+        """For classes, booleans (n, classes) that say which are in each set. For intervals, their ends (lower, upper).
+
+        Args:
+            outputs: In the form that the sets were calibrated on.
+        """
+        values = _read_outputs(outputs)
+        if values.shape[1] != self.width:
+            raise ValueError(f"outputs must have {self.width} columns, as they did before, got {values.shape[1]}")
+        if values.isnan().any():
+            raise ValueError("outputs holds NaN")
+        if self.form in ("values", "bounds"):
+            lower, upper = values[:, 0].double(), values[:, -1].double()
+            # A target whose misfit is the cutoff must stay inside after rounding.
+            reach = self.cutoff + _ROUNDING * (abs(self.cutoff) + lower.abs().maximum(upper.abs()))
+            return lower - reach, upper + reach
+        if self.form == "probabilities" and len(values) and _form_of_scores(values) != self.form:
+            raise ValueError("these sets were calibrated on probabilities, and outputs holds other scores")
+        return -_plausibilities(values, self.form) <= self.cutoff + _ROUNDING * abs(self.cutoff)
+
+    def __repr__(self) -> str:
+        return repr(self.certificate)
+
+
+def prediction_sets(
+    outputs: TensorLike,
+    y: TensorLike,
+    *,
+    coverage: float,
+    delta: float | None = 0.05,
+    kind: str | None = None,
+    classes: TensorLike = None,
+) -> PredictionSets:
+    """Calibrate sets of classes, or intervals, that hold a new example's target at least ``coverage`` of the time.
+
+    A set has the classes whose probability reaches a cutoff. An interval reaches equally far on both sides of a
+    prediction, or beyond a pair of predicted bounds.
+
+    Args:
+        outputs: The model's outputs on independent examples that it has not seen: probabilities or logits, (n, classes)
+            or (n,); predicted values (n,); or lower and upper bounds (n, 2), as from quantile regression.
+        y: Their targets.
+        coverage: The least share of new examples to be covered.
+        delta: The probability, over this data, with which that may fail. With ``None`` the coverage holds only on
+            average over such data, as in split conformal prediction, and the sets are smaller.
+        kind: ``"classes"`` or ``"intervals"``. It is needed only where the shapes and targets could mean either.
+        classes: The label of each column, for targets that are not class numbers from 0.
+
+    Raises:
+        NotEnoughData: If there are too few examples. It says how many would do.
+
+    >>> intervals = prediction_sets(torch.zeros(100), torch.arange(100.0), coverage=0.9)
+    >>> [end.round().item() for end in intervals([1000.0])]
+    [905.0, 1095.0]
+    """
+    level = as_confidence(as_positive(coverage, "coverage"), "coverage").item()
+    chance = None if delta is None else read_delta(delta)
+    require_aligned(outputs=outputs, y=y)
+    values = _read_outputs(outputs)
+    names = None if classes is None else tuple(np.asarray(classes).tolist())
+    targets = _read_targets(y, names).to(values.device)
+    if targets.shape != values.shape[:1]:
+        raise ValueError(f"y needs a target for each of {len(values):,} outputs, got shape {tuple(targets.shape)}")
+    if names is not None and len(names) != max(2, values.shape[1]):
+        raise ValueError(f"classes must name each of the outputs' {values.shape[1]} columns, got {len(names)}")
+    n = len(values)
+    skipped = _skipped(n, level, chance)
+
+    if _kind_of(values, targets, "classes" if names and kind is None else kind) == "classes":
+        form = _form_of_scores(values)
+        misfits = -_plausibilities(values, form, _class_numbers(targets, max(2, values.shape[1])))[:, 0]
+    else:
+        require_finite(targets, "y")
+        form = "values" if values.shape[1] == 1 else "bounds"
+        misfits = torch.maximum(values[:, 0].double() - targets, targets - values[:, -1].double())
+    if misfits.isnan().any():
+        raise ValueError(f"outputs holds NaN, in row {int(misfits.isnan().nonzero()[0])}")
+    cutoff = float(greatest(misfits.cpu().numpy(), skipped))
+    certificate = Certificate(
+        empirical=int((misfits <= cutoff).sum()) / n,
+        lower=level,
+        upper=1.0,
+        n=n,
+        delta=0.0,
+        method="conformal",
+        subject=f"the coverage of these {'intervals' if form in ('values', 'bounds') else 'sets'}",
+        deltas={},
+        assumptions=ASSUMPTIONS,
+        sides="lower",
+    )
+    if chance is not None:
+        lower = max(level, 1 - bounds.clopper_pearson(skipped, n, chance).item())
+        certificate = replace(
+            certificate, lower=lower, delta=chance, deltas=shares(chance, 1), method="order_statistic"
+        )
+    return PredictionSets(form, values.shape[1], cutoff, certificate, names)
+
+
+def _skipped(n: int, coverage: float, delta: float | None) -> int:
+    """How many of the greatest misfits may lie beyond the cutoff."""
+    if delta is None:
+        exact = Fraction(repr(coverage))  # as it was written, so that 0.9 of 10 is 9
+        skipped, needed = n - math.ceil((n + 1) * exact), math.ceil(exact / (1 - exact))
+    else:
+        skipped, needed = most_errors(n, 1 - coverage, delta), fewest_examples(1 - coverage, delta)
+    if skipped < 0:
+        sureness = "on average" if delta is None else f"with {confidence(delta)} confidence"
+        raise NotEnoughData(
+            f"a coverage of {coverage:g} {sureness} takes at least {needed:,} examples, got {n:,}", needed
+        )
+    return skipped
+
+
+def _read_outputs(outputs: TensorLike) -> Tensor:
+    values: Tensor = torch.atleast_1d(as_tensor(picked(outputs, None), "outputs").detach())
+    if values.ndim > 2:
+        raise ValueError(f"outputs must have a row of scores for each example, got shape {tuple(values.shape)}")
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _read_targets(y: TensorLike, names: tuple[Any, ...] | None) -> Tensor:
+    targets = numbers_or_text(y, "y")
+    if names is None:
+        if isinstance(targets, list):
+            raise TypeError("y holds text; pass classes= with the label of each column, such as model.classes_")
+        return drop_column(targets.detach())
+    numbers = {name: number for number, name in enumerate(names)}
+    labels = targets if isinstance(targets, list) else drop_column(targets).tolist()
+    if unknown := set(labels) - numbers.keys():
+        raise ValueError(f"y has the label {unknown.pop()!r}, which is not among the classes")
+    return torch.tensor([numbers[label] for label in labels], device="cpu")
+
+
+def _kind_of(values: Tensor, targets: Tensor, kind: str | None) -> str:
+    width = values.shape[1]
+    if kind not in (None, "classes", "intervals"):
+        raise ValueError(f'kind must be "classes", "intervals" or None, got {kind!r}')
+    if kind == "intervals" and width > 2:
+        raise ValueError(f"intervals need one prediction or two bounds for each example, got {width} columns")
+    if kind is not None or width > 2:
+        return kind or "classes"
+    has_two_values = bool(((targets == targets.min()) | (targets == targets.max())).all())
+    is_whole = not targets.is_floating_point() or bool((targets.frac() == 0).all())
+    if not (has_two_values and is_whole):
+        return "intervals"
+    if targets.dtype == torch.bool or (
+        width == 2 and (are_probabilities(values) or (values[:, 0] > values[:, 1]).any())
+    ):
+        return "classes"
+    raise ValueError('y has just two values, which may be labels or amounts; pass kind="classes" or kind="intervals"')
+
+
+def _class_numbers(targets: Tensor, count: int) -> Tensor:
+    if count == 2 and targets.dtype != torch.bool and targets.min() == -1:
+        targets = as_labels(targets, "y")
+    numbers = targets.long()
+    low, high = numbers.aminmax()
+    if low < 0 or high >= count or (targets.is_floating_point() and (numbers != targets).any()):
+        raise ValueError(f"y must hold class numbers from 0 to {count - 1}; for other labels pass classes=")
+    return numbers[:, None]
+
+
+def _form_of_scores(values: Tensor) -> str:
+    is_chance = bool(((values >= 0) & (values <= 1)).all()) if values.shape[1] == 1 else are_probabilities(values)
+    return "probabilities" if is_chance else "logits"
+
+
+def _plausibilities(values: Tensor, form: str, columns: Tensor | None = None) -> Tensor:
+    """Each class's probability, or from logits its logarithm: for all classes, or for these ``columns``."""
+    if values.shape[1] == 1:
+        values = values.double()
+        values = torch.cat([1 - values if form == "probabilities" else torch.zeros_like(values), values], 1)
+    if form == "logits":
+        values = values.double().log_softmax(1)
+    return (values if columns is None else values.gather(1, columns)).double()
