@@ -91,7 +91,10 @@ def test_the_contract(name, method, device):
     assert model.predict(new[:0]).mean.shape[0] == 0
     assert torch.autograd.gradcheck(lambda at: model.predict(at).variance, new[:2].clone().requires_grad_(), atol=1e-4)
 
-    file, loaded = io.BytesIO(), build(name, x[:20], y[:20], **({"classes": range(3)} if name == "softmax" else {}))
+    file, loaded = (
+        io.BytesIO(),
+        build(name, x[:20], y[:20], **METHODS[method], **({"classes": range(3)} if name == "softmax" else {})),
+    )
     torch.save(model.state_dict(), file)
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     for twin in (loaded, pickle.loads(pickle.dumps(model))):
@@ -250,6 +253,38 @@ def test_counts_of_any_size(level):
     )
     assert first.observed_mean.sum().item() == pytest.approx(y.sum().item(), rel=0.3)
     assert_close(first.mean, second.mean, rtol=0, atol=1e-3)
+
+
+def test_counts_under_a_wide_prior():
+    x = torch.linspace(0, 100, 60, dtype=torch.float64)
+    y = torch.poisson((x / 25).exp())
+    for kernel in (K.LinearKernel(), rbf(1e4, 50.0)):
+        model = GPRegression(x, y, likelihood=likelihoods.Poisson(), kernel=kernel, mean=gpytorch.means.ZeroMean())
+        assert model.converged and model.predict([100.0]).mean.item() == pytest.approx(4, abs=0.4)
+
+
+def test_a_laplace_scale_covers_a_wild_outlier():
+    x = torch.linspace(0, 6, 120, dtype=torch.float64)
+    y = x.sin().index_fill(0, torch.tensor(60), 1000.0)
+    assert GPRegression(x, y, likelihood=likelihoods.Laplace()).fit().likelihood.scale.item() == pytest.approx(
+        8.4, rel=0.1
+    )
+
+
+def test_a_likelihoods_closure_is_watched_and_a_subclass_is_not_taken_for_its_parent():
+    x, y, _ = sample("gaussian", 20)
+    scale = torch.tensor(0.1)
+    model = GPRegression(x, y, likelihood=likelihoods.FromDistribution(lambda f: torch.distributions.Normal(f, scale)))
+    before = model.predict(x).variance
+    scale.fill_(2.0)
+    assert (model.predict(x).variance > 2 * before).all()
+
+    class Doubled(likelihoods.Gaussian):
+        def mean(self, f):
+            return 2 * f
+
+    far = LikelihoodPrediction(*torch.tensor([[3e6], [1e-4]], dtype=torch.float64), None, Doubled())
+    assert [far.observed_mean.item(), far.variance_of_mean.item()] == pytest.approx([6e6, 4e-4], rel=1e-6)
 
 
 DISTRIBUTIONS = {

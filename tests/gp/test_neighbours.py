@@ -1,10 +1,13 @@
 """Vecchia's approximation."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from gpytorch import kernels as K
+from gpytorch.means import ZeroMean
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import pyplot
@@ -42,8 +45,8 @@ def test_with_all_the_places_as_neighbours_it_is_exact(kernel, columns, device):
 def test_with_nearly_all_rows_sites_are_those_of_the_whole(name, device):
     x, y, _ = sample(name, 51, device)
     x[45:] = x[:6]
-    ours, whole = (summary(build(name, x, y, neighbours=count), x[:6] + 0.2) for count in (50, None))
-    close = 0.1 if name == "softmax" else 5e-3  # whose repeats are places of their own, so that one is left out
+    ours, whole = (summary(build(name, x, y, neighbours=count, mean=ZeroMean()), x[:6] + 0.2) for count in (50, None))
+    close = 0.1 if name == "softmax" else 5e-3  # whose repeats share a level here
     assert_close(ours, whole, rtol=close, atol=close)
 
 
@@ -151,6 +154,36 @@ def test_derivatives_added_rows_dates_and_pictures():
         ax.figure.draw_without_rendering()
         assert ax.collections
         pyplot.close(ax.figure)
+
+
+def test_repeats_under_the_softmax_all_count():
+    x, y = torch.arange(900) % 3, torch.arange(900) // 3 % 10
+    y = torch.where(x == 0, (y > 0).long() + (y > 2), y % 3)
+    chances = GPClassification(x, y, neighbours=8).predict([0]).probabilities[0]
+    assert_close(chances, torch.tensor([0.1, 0.2, 0.7]).double(), rtol=0, atol=0.02)
+
+
+def test_a_faint_fast_term_does_not_choose_the_neighbours():
+    faint = K.ScaleKernel(K.PeriodicKernel(active_dims=[1]).initialize(period_length=0.02)).initialize(outputscale=1e-3)
+    model = GPRegression(*data(50), kernel=K.ScaleKernel(K.RBFKernel(active_dims=[0])) + faint, neighbours=5)
+    model.log_evidence()
+    assert model._layouts.latest.weights[0] >= 0.7
+
+
+def test_a_model_that_grows_past_its_neighbours_uses_them():
+    x, y = data(60)
+    grown = GPRegression(x[:5], y[:5], neighbours=8).add_observations(x[5:], y[5:])
+    assert grown.predict(x + 1).mean.equal(copy.deepcopy(grown).predict(x + 1).mean)
+    with torch.inference_mode():
+        grown.log_evidence()
+    assert grown.fit().report.converged and grown.posterior(x[:0]).mean.shape == (0,)
+
+
+def test_repeats_each_get_their_own_gradient():
+    x, y = data(12)
+    x = x[[*range(11), 0]].requires_grad_()
+    ours, exact = (torch.autograd.grad(GPRegression(x, y, neighbours=count).log_evidence(), x) for count in (11, None))
+    assert_close(ours, exact)
 
 
 def test_ranks_share_a_fit_and_agree_with_one_process(tmp_path):

@@ -16,6 +16,9 @@ class Labels:
     Scores are matched to labels by the model's own list: scikit-learn's ``classes_``, or transformers' ``label2id``.
     """
 
+    positive: Any = None
+    """The label that a lone score is for, if the labels and the model do not say."""
+
     def __init__(self, model: Any, scorer: Scorer) -> None:
         self.own = own_numbers(model)
         self.coding: dict[Any, int] = dict(self.own or {})
@@ -34,6 +37,12 @@ class Labels:
         self._decides = scorer.traits.decides and scorer.traits.scores_classes
 
     def coded(self, prediction: Tensor | list[str], target: Tensor | list[str]) -> tuple[Tensor, Tensor]:
+        is_lone = (
+            isinstance(prediction, Tensor) and prediction.is_floating_point() and prediction.shape[1:] in ((), (1,))
+        )
+        if self.positive not in (None, -1, 0, 1) and is_lone and self.own is None:
+            assert isinstance(prediction, Tensor)
+            return prediction, self._against_the_rest(target)
         if isinstance(prediction, list) and isinstance(target, list):
             return self._growing(prediction), self._growing(target)
         if isinstance(prediction, list):
@@ -50,6 +59,14 @@ class Labels:
         if self._renumbers and self._decides and set(self.own or ()) != {-1, 1}:
             return self._renumbered(prediction, grows=True), self._renumbered(target, grows=True)
         return prediction.long() if self._decides and prediction.is_floating_point() else prediction, target
+
+    def _against_the_rest(self, labels: Tensor | list[str]) -> Tensor:
+        self.coding = {f"not {self.positive}": 0, self.positive: 1}
+        if isinstance(labels, list):
+            return torch.tensor([label == self.positive for label in labels], device="cpu")
+        if isinstance(self.positive, str) or labels.isnan().any():
+            raise ValueError(f"y must hold labels like positive={self.positive!r}, with none missing")
+        return torch.eq(labels, self.positive)
 
     def _renumbered(self, labels: Tensor, grows: bool) -> Tensor:
         """As for a classifier whose classes are 1, 2 and 3. An ignored label keeps its value."""

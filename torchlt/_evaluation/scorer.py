@@ -59,11 +59,13 @@ class Scorer:
 
     def _check_now(self, target: Tensor) -> None:
         if self.traits.decides:  # whether −1 is a class depends on the other batches too
-            target = self._labels = torch.cat([self._labels, target.unique().cpu()]).unique()
+            target = torch.cat([self._labels, target.unique().cpu()]).unique()
         if self.traits.takes_signs and (target.double().abs() != 1).any():
             raise ValueError(f"{type(self.loss).__name__} needs labels of ±1; recode 0 and 1 as 2 * target - 1")
         if hasattr(self.loss, "check_target"):
             self.loss.check_target(target)
+        if self.traits.decides:
+            self._labels = target
 
     def per_example(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
         """Each example's loss and, where examples count unequally, its mass: the risk is Σ losses / Σ masses."""

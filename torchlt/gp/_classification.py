@@ -34,7 +34,7 @@ class GPClassification(Model):
         y: A label for each row: integers, booleans or strings.
         kernel: Any gpytorch kernel, which the classes share and `fit` changes in place. By default a scaled
             Matérn-5/2 under weak priors.
-        mean: Any gpytorch mean. By default zero.
+        mean: Any gpytorch mean. By default zero or, with ``neighbours``, a constant that starts at the base rates.
         likelihood: ``Bernoulli()``, ``Bernoulli("probit")`` or ``Categorical()``. By default it follows the classes.
         classes: All the classes, for a sample that may lack some.
         inference: "ep", the default, is expectation propagation, whose probabilities are calibrated.
@@ -87,9 +87,23 @@ class GPClassification(Model):
             kernel = _defaults.default_kernel(
                 inputs.detach().double(), inputs.new_full(self.batch_shape, _FIRST_VARIANCE, dtype=torch.float64)
             )
-        self._adopt(inputs, targets, kernel, gpytorch.means.ZeroMean() if mean is None else mean)
+        if mean is None:
+            is_local = neighbours is not None and as_integer(neighbours, "neighbours") < inputs.shape[-2]
+            mean = self._mean_at_base_rates(targets) if is_local and not self.batch_shape else gpytorch.means.ZeroMean()
+        self._adopt(inputs, targets, kernel, mean)
         self._restrained = is_default
         self._set_neighbours(neighbours)
+
+    def _mean_at_base_rates(self, y: Tensor) -> gpytorch.means.Mean:
+        """A few neighbours cannot tell how rare a class is, so the prior mean must."""
+        counts = (y == torch.arange(len(self._classes), device=y.device)).sum(0) + 0.5
+        levels = counts.double().log()
+        if not self.likelihood.takes_vectors:
+            is_probit = self.likelihood.link == "probit"
+            levels = torch.special.ndtri(levels.softmax(0)[1]) if is_probit else levels[1] - levels[0]
+        mean = gpytorch.means.ConstantMean(batch_shape=levels.shape).to(levels)
+        mean.raw_constant.data.copy_(levels - levels.mean() * self.likelihood.takes_vectors)
+        return mean
 
     @property
     def classes(self) -> Tensor | np.ndarray:

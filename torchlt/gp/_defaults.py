@@ -65,18 +65,21 @@ def restrain_signal(
     guide.stiffness[kernel.raw_outputscale] = _VARIANCE_SPREAD**-2
 
 
-def restrain_noise(guide: Guide, log_noise: Callable[[], Tensor], variances: Tensor) -> None:
+def restrain_noise(guide: Guide, log_noise: Callable[[], Tensor], variances: Tensor, robust: bool = False) -> None:
     """Put a prior on each column's noise, as a share s of the targets' ``variances`` (..., columns).
 
     On few rows the evidence can hardly tell noise from signal, and left alone it often settles on no noise. The prior
     is like a gamma distribution, which weighs against that. Under the knee it flattens, so that data with no noise is
     still interpolated: the density of log s is (s + knee)^power · s^faint_power · exp(−rate · s).
+
+    A ``robust`` variance leaves out the outliers, which the noise may have to cover. So rate weighs log(1 + s) there.
     """
 
     def log_prior() -> Tensor:
         log_share = log_noise().view_as(variances) - variances.log()
         share = log_share.exp()
-        return (_NOISE_POWER * (share + _NOISE_KNEE).log() + _FAINT_NOISE_POWER * log_share - _NOISE_RATE * share).sum(
+        excess = share.log1p() if robust else share
+        return (_NOISE_POWER * (share + _NOISE_KNEE).log() + _FAINT_NOISE_POWER * log_share - _NOISE_RATE * excess).sum(
             -1
         )
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchlt._core.memory import chunk_length
-from torchlt.likelihoods import Gaussian, Laplace, Likelihood, Poisson
+from torchlt.likelihoods import Gaussian, Laplace, Likelihood, Poisson, StudentT
 from torchlt.likelihoods.internal import LocationScale
 
 OfLatent = Callable[[Tensor], Tensor]
@@ -19,6 +20,11 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
 _PANEL_RATIO, _PANEL_LEVELS = 3.0, 15
 _ZOOM_POINTS, _ZOOMS = 17, 8
 _FARTHEST = 36.0  # deviations; past this a Gaussian's density is under 1e-280
+
+
+def is_plain_noise(likelihood: Likelihood | None) -> TypeGuard[LocationScale]:
+    """Whether y is known to be f plus symmetric noise. A subclass may be anything."""
+    return type(likelihood) in (Gaussian, Laplace, StudentT)
 
 
 def expected_log_likelihood(
@@ -75,7 +81,7 @@ def peaks(likelihood: Likelihood, y: Tensor) -> tuple[Tensor, Tensor]:
 
     A likelihood that rises for ever, as for a count of 0, is given the f at which it has ½ left to rise.
     """
-    if isinstance(likelihood, LocationScale):
+    if is_plain_noise(likelihood):
         return y, torch.ones_like(y) * likelihood.split(y)[1]
     if type(likelihood) is Poisson:
         return y.clamp(min=0.5).log(), y.clamp(min=1).rsqrt()

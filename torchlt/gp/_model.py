@@ -36,6 +36,7 @@ from torchlt.gp._sites.terms import Sites
 from torchlt.gp._summary import describe
 from torchlt.gp._vecchia.layout import Layouts
 from torchlt.gp._vecchia.method import Vecchia
+from torchlt.likelihoods import FromDistribution
 
 _FORMAT = 2
 _PROBED_ROWS = 4
@@ -143,11 +144,7 @@ class Model(nn.Module, ABC):
     @torch.no_grad()
     def _set_neighbours(self, neighbours: int | None) -> None:
         """The last step of making a model, which refuses one that is too large."""
-        self.neighbours = None if neighbours is None else as_integer(neighbours, "neighbours")
-        if neighbours is not None and self.batch_shape:
-            raise ValueError(
-                f"neighbours= is for one GP, not a batch of {tuple(self.batch_shape)}; make a model for each"
-            )
+        self.neighbours = neighbours
         if self.x.numel():
             problem = self._problem(self._data())
             self._method(problem).require_room(problem)
@@ -233,7 +230,9 @@ class Model(nn.Module, ABC):
             return data.y.new_zeros(self.batch_shape)
         problem = self._problem(data)
         method = self._method(problem)
-        value = method.log_evidence(problem)
+        wants_graph = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):  # layouts and sites outlast the call
+            value = method.log_evidence(problem)
         self._sites = method.sites
         return value + self._change_of_units(data.n)
 
@@ -348,6 +347,11 @@ class Model(nn.Module, ABC):
         # A user's class can read what no module holds, such as a network in a closure.
         if self.x.numel() and not all(map(_is_gpytorchs, (*self.kernel.modules(), *self.mean.modules()))):
             settings += self._probe(self.x)
+        likelihood = self._modules.get("likelihood")
+        if self.x.numel() and likelihood is not None and not _is_closed(likelihood):
+            with torch.no_grad():
+                y = self.y[..., :_PROBED_ROWS, :].double()
+                settings += [likelihood.nll(torch.full_like(y, f), y).nan_to_num() for f in (0.0, 0.5)]  # type: ignore[operator]
         return settings
 
     @torch.no_grad()
@@ -361,6 +365,12 @@ class Model(nn.Module, ABC):
         return describe(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "neighbours" and value is not None:
+            value = as_integer(value, "neighbours")
+            if self.batch_shape:
+                raise ValueError(
+                    f"neighbours= is for one GP, not a batch of {tuple(self.batch_shape)}; make one for each"
+                )
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):
             _sharing.register(self)
@@ -462,6 +472,11 @@ def _require_same_form(description: dict[str, Any], model: nn.Module) -> None:
                 f"{name} stored its raw values for {stored}, and this model would read them through {own[name]}; "
                 "load into a model that is built as the stored one was"
             )
+
+
+def _is_closed(likelihood: nn.Module) -> bool:
+    """Whether a likelihood is known to read nothing but its own attributes."""
+    return type(likelihood).__module__.startswith("torchlt.") and not isinstance(likelihood, FromDistribution)
 
 
 def _is_gpytorchs(module: nn.Module) -> bool:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchlt._core.inputs import TensorLike
 from torchlt._core.random import derive_seed
-from torchlt.gp._integrals import by_points, log_likelihood, log_mean, log_predictive
+from torchlt.gp._integrals import by_points, is_plain_noise, log_likelihood, log_mean, log_predictive
 from torchlt.gp._prediction import Prediction, tail_of
 from torchlt.likelihoods import Likelihood, Poisson
 from torchlt.likelihoods.internal import LocationScale
 
-_REACH, _SPACING = 10.0, 0.125  # of the grid for moments, in deviations
+_REACH, _MOST_REACH, _SPACING = 10.0, 30.0, 0.125  # of the grid for moments, in deviations
 _DRAWS_IN_A_TAIL, _FEWEST_DRAWS, _MOST_DRAWS = 200, 2**13, 2**20
 _HALVINGS = 44
 _TABLE_REACH, _TABLE_STEP = 9.0, 0.05  # in the logarithm of the latent deviation over the noise's scale
@@ -30,7 +30,7 @@ class LikelihoodPrediction(Prediction):
     @property
     def observed_mean(self) -> Tensor:
         """The mean of a new observation."""
-        if isinstance(self.likelihood, LocationScale):
+        if is_plain_noise(self.likelihood):
             return self.likelihood.mean(self.mean)
         if type(self.likelihood) is Poisson:
             return (self.mean + self.variance / 2).exp()
@@ -39,18 +39,18 @@ class LikelihoodPrediction(Prediction):
     @property
     def variance_of_mean(self) -> Tensor:
         """That of E[y | f], such as a Poisson rate. It is the part of `observed_variance` that more data removes."""
-        if isinstance(self.likelihood, LocationScale):
+        if is_plain_noise(self.likelihood):
             return self.variance
         if type(self.likelihood) is Poisson:
             return self.observed_mean.square() * self.variance.expm1()
-        return self._average(lambda f: self.likelihood.mean(f).square()) - self.observed_mean.square()
+        return self._average(self.likelihood.mean, spread=True)
 
     @property
     def observed_variance(self) -> Tensor:
         """The variance of a new observation."""
         if type(self.likelihood) is Poisson:
             return self.variance_of_mean + self.observed_mean
-        if isinstance(self.likelihood, LocationScale):
+        if is_plain_noise(self.likelihood):
             return self.variance_of_mean + self.likelihood.variance(self.mean)
         return self.variance_of_mean + self._average(self.likelihood.variance)
 
@@ -67,7 +67,7 @@ class LikelihoodPrediction(Prediction):
         if not observed:
             return super().interval(level)
         tail, deviation = tail_of(level), self._deviation()
-        if isinstance(self.likelihood, LocationScale) and type(self.likelihood).__module__.startswith("torchlt."):
+        if is_plain_noise(self.likelihood):
             reach = _reach_of_noise(self.likelihood, deviation, tail)
             return self.mean - reach, self.mean + reach
         quantiles = _count_quantiles if type(self.likelihood) is Poisson else _drawn_quantiles
@@ -87,12 +87,17 @@ class LikelihoodPrediction(Prediction):
     def _deviation(self) -> Tensor:
         return self.variance.clamp(min=1e-300).sqrt()
 
-    def _average(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        z = torch.arange(-_REACH, _REACH + _SPACING / 2, _SPACING, dtype=self.mean.dtype, device=self.mean.device)
+    def _average(self, function: Callable[[Tensor], Tensor], spread: bool = False) -> Tensor:
+        """The function's mean under the latent value or, with ``spread``, its variance."""
+        # Under an exponential link, a second moment's weight lies this many deviations further out.
+        further = 2 * float(self._deviation().max()) if self.mean.numel() else 0.0
+        reach = math.ceil(min(_REACH + further, _MOST_REACH))
+        z = torch.arange(-reach, reach + _SPACING / 2, _SPACING, dtype=self.mean.dtype, device=self.mean.device)
         weights = (-z.square() / 2).softmax(0)[:, None]
 
         def of_points(mean: Tensor, deviation: Tensor) -> Tensor:
-            return function(mean + deviation * z) @ weights
+            values = function(mean + deviation * z)
+            return (values - values @ weights).square() @ weights if spread else values @ weights
 
         return by_points(of_points, len(z), self.mean, self._deviation())[..., 0]
 

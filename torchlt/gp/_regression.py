@@ -14,6 +14,7 @@ from torchlt.gp._crew import Crew
 from torchlt.gp._data import Data, read_finite, spread, targets_for
 from torchlt.gp._fitting.guide import Guide
 from torchlt.gp._inference.base import Moments, Problem
+from torchlt.gp._integrals import is_plain_noise
 from torchlt.gp._kernels.covariance import select
 from torchlt.gp._model import Model, normal
 from torchlt.gp._noise import Noise, read_noise, upgrade_from_version_1
@@ -21,7 +22,6 @@ from torchlt.gp._observations import LikelihoodPrediction
 from torchlt.gp._prediction import Prediction
 from torchlt.gp._sites.rules import Rule, Variational
 from torchlt.likelihoods import Likelihood
-from torchlt.likelihoods.internal import LocationScale
 
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-10  # shares of the targets' variance
 
@@ -139,7 +139,7 @@ class GPRegression(Model):
         Under a location likelihood it is that of the noise, and under any other there is none.
         """
         if self.likelihood is not None:
-            if not isinstance(self.likelihood, LocationScale):
+            if not is_plain_noise(self.likelihood):
                 raise AttributeError("noise_variance")
             return self.likelihood.variance(self.y.new_zeros(self.batch_shape))
         return self.raw_noise.exp() if self.known_noise is None else self.known_noise
@@ -250,7 +250,8 @@ class GPRegression(Model):
             self.known_noise = torch.cat(both, -2).squeeze(-1)
         self.y = torch.cat([self.y.expand(*self.batch_shape, -1, -1), targets], -2)
         self.x = torch.cat([self.x.expand(*self.batch_shape, -1, -1), new], -2) if self.x.numel() else new.clone()
-        self._solve(before.extended)
+        is_exact = self.neighbours is None or self.neighbours >= self.x.shape[-2]
+        self._solve(before.extended if is_exact else lambda problem: None)
         return self
 
     def _read_targets(self, y: TensorLike) -> Tensor:
@@ -334,11 +335,11 @@ class GPRegression(Model):
             guide.floors[self.raw_noise] = _LEAST_NOISE * variances.squeeze(-1)
             if self._restrained:
                 _defaults.restrain_noise(guide, lambda: self.raw_noise, variances)
-        if isinstance(self.likelihood, LocationScale) and (log_scale := self.likelihood.log_scale) is not None:
+        if is_plain_noise(self.likelihood) and (log_scale := self.likelihood.log_scale) is not None:
             guide.starts[log_scale] = (_FIRST_NOISE * variances).log().mean() / 2
             guide.floors[log_scale] = (_LEAST_NOISE * variances).log().min() / 2
             if self._restrained:
-                _defaults.restrain_noise(guide, lambda: 2 * log_scale.expand_as(variances), variances)
+                _defaults.restrain_noise(guide, lambda: 2 * log_scale.expand_as(variances), variances, robust=True)
         return guide
 
     def _description(self) -> dict[str, Any]:

@@ -50,5 +50,5 @@ def latent_signal(likelihood: Likelihood, y: Tensor) -> Tensor:
 def least_variance(likelihood: Likelihood | None) -> float:
     """Targets such as rare counts hardly vary, and yet their latent function may, on the link's own scale."""
     return (
-        1.0 if likelihood is not None and not isinstance(likelihood, LocationScale) and likelihood.can_separate else 0.0
+        1.0 if likelihood is not None and not _integrals.is_plain_noise(likelihood) and likelihood.can_separate else 0.0
     )

@@ -3,6 +3,7 @@
 from torchlt.gp._columns import Column, Columns, default_names, is_table
 from torchlt.gp._hyperparameters import Hyperparameter, hyperparameters_of, settings_of
 from torchlt.gp._inference.dense import posterior_root
+from torchlt.gp._integrals import is_plain_noise
 from torchlt.gp._pinned import Pinned, noise_by_point
 from torchlt.gp._series import require_present
 
@@ -13,6 +14,7 @@ __all__ = [
     "Pinned",
     "default_names",
     "hyperparameters_of",
+    "is_plain_noise",
     "is_table",
     "noise_by_point",
     "posterior_root",

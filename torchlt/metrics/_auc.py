@@ -41,14 +41,14 @@ class AUC(ByClass):
     def _rates(self, rows: Rows, classes: Classes, places: list[int]) -> Rates:
         scores = rows.outputs
         if scores.ndim == 2:
-            scores = against_the_rest(torch.from_numpy(scores)).numpy()
+            scores = against_the_rest(torch.from_numpy(scores), classes.numbers[places].tolist()).numpy()
             if np.isnan(scores).any():
                 raise ValueError("the model's scores are infinite for several classes of an example, so have no order")
         rates, sizes = [], []
-        for number in classes.numbers[places]:
+        for column, number in enumerate(classes.numbers[places]):
             inside = rows.labels == number
             if scores.ndim == 2:
-                higher, lower = scores[inside, number], scores[~inside, number]
+                higher, lower = scores[inside, column], scores[~inside, column]
             else:  # a lone score is for the second class
                 higher, lower = (scores[inside], scores[~inside])[:: 1 if number else -1]
             rates.append(_share_in_order(higher, lower))

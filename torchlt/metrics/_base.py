@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlt import bounds
-from torchlt._core.inputs import TensorLike, drop_column
+from torchlt._core.inputs import TensorLike, drop_column, require_aligned
 from torchlt._evaluation.labels import Labels
 from torchlt._evaluation.outputs import numbers_or_text
 from torchlt._evaluation.scorer import Scorer
@@ -26,6 +26,7 @@ class Metric(ABC):
     """A figure of merit in [0, 1]. Call one on outputs and labels for its value, or pass it to `risk.certify`."""
 
     name: str
+    positive: Hashable = None
     reading: ZeroOneLoss
     """The loss that reads predictions and labels as this metric does."""
 
@@ -36,8 +37,10 @@ class Metric(ABC):
             output: Scores or predicted labels, with a row for each example.
             y: The true labels.
         """
+        require_aligned(output=output, y=y)
         scorer = Scorer(self.reading)
         labels = Labels(None, scorer)
+        labels.positive = self.positive
         prediction, target = labels.coded(numbers_or_text(output, "output"), numbers_or_text(y, "y"))
         if len(prediction) != len(target) or not len(target):
             raise ValueError(f"output and y need the same rows, and some: got {len(prediction)} and {len(target)}")
@@ -146,11 +149,22 @@ class ByClass(Metric):
 
     def _classes(self, rows: Rows, width: int | None, labels: Labels) -> Classes:
         seen = [rows.labels] if width is not None else [rows.labels, rows.outputs]
-        return Classes.of(seen, width, labels.coding, labels.own is not None)
+        is_listed = labels.own is not None or (width is not None and bool(labels.coding))
+        return Classes.of(seen, width, labels.coding, is_listed)
+
+    def _require_clear(self, rows: Rows, classes: Classes) -> None:
+        """Refuse a first class as the positive one where the score might be meant for either."""
+        has_one_score = self.threshold is not None or (rows.outputs.ndim == 1 and self.method == "kl")
+        if has_one_score and self.positive is not None and classes.place_of(self.positive) == 0:
+            raise ValueError(
+                f"a lone score, or the one that a threshold applies to, is read as the second class's, and "
+                f"positive={self.positive!r} is the first; pass this class's own score, with y == {self.positive!r}"
+            )
 
     def _value(self, prediction: Tensor, target: Tensor, labels: Labels) -> float:
         rows, width = self._rows(prediction, target)
         classes = self._classes(rows, width, labels)
+        self._require_clear(rows, classes)
         return self._mean_value(self._rates(rows, classes, self._chosen(classes)))
 
     def _chosen(self, classes: Classes) -> list[int]:

@@ -4,13 +4,20 @@ import torch
 from torch import Tensor
 
 from torchlt._core.inputs import drop_column
+from torchlt._core.memory import chunk_length
 
 _SUM_LEEWAY = 0.02  # half precision rounds a row's sum by about this
 _CHECKED_ROWS = 1024
 
 
+def are_chances(scores: Tensor) -> bool:
+    """Whether scores are probabilities, and not logits. They need not sum to 1, as after rounding."""
+    low, high = scores.aminmax() if scores.dtype != torch.bool and scores.numel() else (0, 1)
+    return bool(low >= 0 and high <= 1)
+
+
 def are_probabilities(scores: Tensor) -> bool:
-    """Whether rows of class scores are probabilities, and not logits."""
+    """Whether rows of class scores are also seen to sum to 1."""
     rows = scores[:: max(1, len(scores) // _CHECKED_ROWS)].double()
     return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() <= _SUM_LEEWAY).all())
 
@@ -28,10 +35,18 @@ def lone_scores(scores: Tensor) -> Tensor:
     return scores[:, 1]
 
 
-def against_the_rest(scores: Tensor) -> Tensor:
-    """From class scores (n, classes), values that order the examples as each class's probability does."""
-    if are_probabilities(scores):
-        return scores
+def against_the_rest(scores: Tensor, columns: list[int]) -> Tensor:
+    """From class scores (n, classes), values that order the examples as these classes' probabilities do."""
+    if are_chances(scores):
+        return scores[:, columns]
+    odds = scores.new_empty(len(scores), len(columns), dtype=torch.float64)
+    length = chunk_length(64 * scores.shape[1], scores.device)
+    for part, out in zip(scores.split(length), odds.split(length), strict=True):
+        out.copy_(_log_odds(part)[:, columns])
+    return odds
+
+
+def _log_odds(scores: Tensor) -> Tensor:
     scores = scores.double()
     if scores.shape[1] == 2:
         return scores - scores.flip(1)

@@ -38,15 +38,7 @@ def certificates(result: risk.Certificates, *, ax: Axes | None = None, title: st
     if len(shown) < len(result):
         ax.set_ylabel(f"the worst {len(shown)} of {len(result):,}")
     labels = ["measured", f"guaranteed, all at {100 * (1 - result.delta):g}% confidence"]
-    ax.legend(
-        [*measured, *bound],
-        labels,
-        frameon=False,
-        ncols=2,
-        loc="upper center",
-        bbox_to_anchor=(0.5, 1.0),
-        borderaxespad=-1.8,
-    )
+    ax.legend([*measured, *bound], labels, framealpha=0.8)
     return ax
 
 

@@ -12,9 +12,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, va
 
 from torchlt import gp
 from torchlt._core.inputs import Device, TensorLike, as_device, as_integer, as_tensor
-from torchlt.gp.internal import Columns, is_table, require_present
+from torchlt.gp.internal import Columns, is_plain_noise, is_table, require_present
 from torchlt.likelihoods import Bernoulli, Likelihood
-from torchlt.likelihoods.internal import LocationScale
 from torchlt.sklearn._parameters import nested_values, set_nested
 
 _NESTED = ("kernel", "mean")
@@ -295,7 +294,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
 
 def _has_link(model: gp.GPRegression) -> bool:
-    return model.likelihood is not None and not isinstance(model.likelihood, LocationScale)
+    return model.likelihood is not None and not is_plain_noise(model.likelihood)
 
 
 def _through_link(prediction: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -44,7 +44,7 @@ def test_the_bound_follows_the_loss():
     assert sum(scaled.deltas.values()) == pytest.approx(0.05) and "[-1, 2]" in repr(scaled)
     assert risk.Certificate.from_json(scaled.to_json()) == scaled and json.loads(scaled.to_json())["n"] == 100
     pixels = risk.certify(lambda x: x > 0, (torch.randn(50, 4), torch.ones(50, 4)), ERRORS)
-    assert (pixels.method, pixels.n) == ("kl", 50)
+    assert (pixels.method, pixels.n) == ("mixture", 50)
 
 
 @pytest.mark.parametrize("candidates", [1, 20])

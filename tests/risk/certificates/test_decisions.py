@@ -123,3 +123,17 @@ def test_the_picture_of_thresholds_lies_under_the_truth():
     at, precision = lines["precision, guaranteed"]
     assert (precision <= 1 / (1 + 9 * stats.norm.sf(at) / stats.norm.sf(at, 2))).all() and precision.max() > 0.6
     pyplot.close(ax.figure)
+
+
+def test_a_cut_at_a_tie_survives_another_dtype_and_printing():
+    scores, y = np.array([0.1, 0.7] * 100), np.zeros(200)
+    assert not risk.choose_threshold(np.float32([0.1] * 200), y, false_positive_rate=0.1)([0.1]).any()
+    chosen = risk.choose_threshold(scores, scores > 0.5, recall=0.9)
+    assert f"threshold {chosen.threshold!r}" in repr(chosen.certificate)
+    with pytest.raises(ValueError, match="calibrate in the dtype"):
+        chosen(scores.astype(np.float32))
+    logits = np.random.default_rng(0).normal(size=(200, 3))
+    with pytest.raises(ValueError, match="calibrated on logits"):
+        risk.prediction_sets(logits, y, coverage=0.8)(special.softmax(logits[:1], 1))
+    with pytest.raises(ValueError, match="column for positive=0"):
+        risk.choose_threshold(np.c_[scores, 1 - scores], 1 * (scores < 0.5), recall=0.9, positive=0)

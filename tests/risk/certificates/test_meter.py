@@ -65,3 +65,23 @@ def test_a_loss_out_of_range_is_refused_at_the_certificate(loss, loss_range, out
     meter = filled(risk.Meter(loss, loss_range=loss_range), torch.tensor([output, 1.0]), torch.zeros(2), size=1)
     with pytest.raises(ValueError, match=message):
         meter.certificate()
+
+
+def test_a_late_refusal_lasts_and_an_early_one_loses_nothing(monkeypatch):
+    meter, ones = risk.Meter(losses.ZeroOneLoss()), torch.ones(4, dtype=torch.bool)
+    meter.update(ones, torch.zeros(4))
+    with pytest.raises(ValueError):
+        meter.update(ones, -torch.ones(4))
+    meter.update(ones, torch.ones(4))
+    assert meter.compute().n == 8
+    monkeypatch.setattr("torchlt._evaluation.late_checks.can_check", lambda tensors: False)
+    meter.update(ones, -torch.ones(4))
+    for _ in range(2):
+        with pytest.raises(ValueError):
+            meter.certificate()
+
+
+def test_a_certificate_over_tokens_says_what_it_averages():
+    meter = risk.Meter(losses.ZeroOneLoss(ignore_index=-100))
+    meter.update(torch.randn(5, 3, 2), torch.tensor([[0, -100]] * 5))
+    assert "as a mean over each example's counted targets" in repr(meter.certificate())

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from matplotlib import pyplot
@@ -153,3 +154,34 @@ def test_bad_input(output, y, metric, message):
     for call in (lambda: metric(output, y), lambda: risk.certify(None, (np.array(output), np.array(y)), metric)):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_lone_score_is_for_the_class_that_is_named():
+    scores, y = scored(100, 2)
+    lone = scores[:, 1]
+    for labels, positive in ((np.where(y, "ham", "spam"), "ham"), (y + 1, 2)):
+        assert metrics.AUC(positive=positive)(lone, labels) == metrics.AUC()(lone, y)
+        found = risk.certify(None, (lone, labels), metrics.Recall(threshold=0.5, positive=positive))
+        assert found.empirical == pytest.approx(theirs.recall_score(y, lone > 0.5))
+    for metric in (metrics.AUC(positive=0), metrics.Recall(threshold=0.5, positive=0)):
+        with pytest.raises(ValueError, match="own score"):
+            metric(lone, y)
+
+
+def test_what_would_be_misread_is_refused():
+    scores, y = scored(100, 2)
+    for metric in (metrics.Recall(threshold=0.9), metrics.Accuracy(threshold=0.9)):
+        with pytest.raises(ValueError, match="predict_proba"):
+            risk.certify(LogisticRegression().fit(scores, y), (scores, y), metric)
+    shuffled = pd.Series(scores[:, 1]), pd.Series(y)[::-1]
+    for call in (metrics.AUC(), lambda *data: risk.certify(None, data, metrics.AUC())):
+        with pytest.raises(ValueError, match="different orders"):
+            call(*shuffled)
+
+
+def test_rounded_probabilities_and_classes_that_are_only_predicted():
+    scores, y = scored(300, 10)
+    rounded = special.softmax(scores, 1).round(1)
+    assert metrics.AUC(positive=3)(rounded, y).item() == pytest.approx(theirs.roc_auc_score(y == 3, rounded[:, 3]))
+    each = risk.certify(None, (np.array([0, 1, 2, 3]), np.array([0, 1, 2, 2])), metrics.Accuracy(), by="class")
+    assert each.labels == (0, 1, 2, 3) and each[3].n == 0

@@ -159,6 +159,7 @@ def test_holdout_size_is_enough_for_the_default_bound():
         (lambda: risk.certify_losses([0.0, 0.5], binary=True), "neither 0 nor 1"),
         (lambda: risk.certify(None, ([0.5], [0.0]), lambda p, y: p, binary=True), "neither 0 nor 1"),
         (lambda: risk.certify_losses([0.0, 2.0], loss_range=(0, 1)), "outside the range"),
+        (lambda: risk.certify_losses(torch.tensor([102.0]).bfloat16(), loss_range=(100, 101)), "outside the range"),
         (lambda: risk.certify_losses([0.0, math.nan], loss_range=(0, 1)), "nan"),
         (lambda: risk.certify_losses(np.zeros((3, 2), bool)), "one value for each"),
         (lambda: risk.certify_losses([True], groups=[1, 2]), "a label for each"),

@@ -10,8 +10,9 @@ from torch import Tensor
 from torchlt.gp import _integrals
 from torchlt.gp._sites import mixtures
 from torchlt.gp._sites.terms import Marginals, Sites
-from torchlt.likelihoods import Bernoulli, Likelihood
+from torchlt.likelihoods import Bernoulli, Likelihood, Poisson
 
+_MOST_LEEWAY = 4.0  # a latent variance at which exp(f) still has a modest mean
 _TOP_SCORE = 0.5  # about how many deviations the greatest of the classes' scores lies above their mean
 
 
@@ -104,7 +105,13 @@ class Variational(Rule):
     def first(self, mean: Tensor, variance: Tensor) -> Revision:
         """A weak site at each likelihood's own peak. Under a wide prior, the mean slope could be immense."""
         peak, width = self._peaks
-        precision = 1 / (variance + width.square() + (peak - mean).square())
+        distance = (peak - mean).square()
+        leeway = variance + distance
+        if type(self.likelihood) is Poisson:
+            leeway = leeway.clamp(max=_MOST_LEEWAY)
+        elif not _integrals.is_plain_noise(self.likelihood):  # a link may be exponential, and a peak an outlier
+            leeway = variance.minimum(_MOST_LEEWAY * width.square().clamp(min=1)) + distance
+        precision = 1 / (width.square() + leeway)
         return Revision(precision * (peak - mean), precision)
 
     def least_precision(self, at: Marginals, slope: Tensor) -> Tensor:

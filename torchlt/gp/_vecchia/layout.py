@@ -25,13 +25,13 @@ def shuffled(count: int, device: torch.device) -> Tensor:
 class Places:
     """The distinct inputs, in an order that looks random and depends on nothing but their values."""
 
-    def __init__(self, x: Tensor, labels: Tensor | None) -> None:
-        """Rows with ``labels`` (n, 1) each stay a place of their own."""
-        self.x, self.labels = x.clone(), None if labels is None else labels.clone()
-        keys = x if labels is None else torch.cat([x, labels], 1)
+    def __init__(self, x: Tensor, targets: Tensor | None) -> None:
+        """Rows with ``targets`` each stay a place of their own."""
+        self.x, self.targets = x.clone(), None if targets is None else targets.clone()
+        keys = x if targets is None else torch.cat([x, targets], 1)
         order = lexicographic_order(keys.T)
         is_new = torch.ones(len(x), dtype=torch.bool, device=x.device)
-        if labels is None:
+        if targets is None:
             is_new[1:] = (x[order].diff(dim=0) != 0).any(1)
         firsts = order[is_new]
         shuffle = shuffled(len(firsts), x.device)
@@ -46,8 +46,8 @@ class Places:
     def has_repeats(self) -> bool:
         return len(self.rows) < len(self.of_row)
 
-    def are_of(self, x: Tensor, labels: Tensor | None) -> bool:
-        pairs = [(self.x, x)] if labels is None and self.labels is None else [(self.x, x), (self.labels, labels)]
+    def are_of(self, x: Tensor, targets: Tensor | None) -> bool:
+        pairs = [(self.x, x)] if targets is None and self.targets is None else [(self.x, x), (self.targets, targets)]
         return all(a is not None and b is not None and a.device == b.device and a.equal(b) for a, b in pairs)
 
 
@@ -152,9 +152,9 @@ class Layouts:
 
     def for_problem(self, problem: Problem, neighbours: int) -> Layout:
         latest, x = self.latest, problem.x.detach()
-        # Gaussian terms at one input merge into one. The softmax's do not.
-        labels = problem.y.detach() if problem.noise is None and problem.mean.shape[-1] > 1 else None
-        places = latest.places if latest is not None and latest.places.are_of(x, labels) else Places(x, labels)
+        # Rows at one input merge into one, unless each is owed a gradient of its own.
+        targets = problem.y.detach() if problem.x.requires_grad and torch.is_grad_enabled() else None
+        places = latest.places if latest is not None and latest.places.are_of(x, targets) else Places(x, targets)
         weights = weights_for(problem.kernel, places.spreads)
         if latest is None or (latest.places, latest.weights, latest.asked) != (places, weights, neighbours):
             latest = self.latest = Layout(places, weights, neighbours)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchlt.gp._readers import Reader, readers
 
-_DISTANCE_KERNELS = (kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel, kernels.PiecewisePolynomialKernel)
+_FAINT, _FAINT_RATE = 0.1, 1000.0
+"""A term with under this share of the greatest variance counts with at most this rate, times its share."""
 _STEPS_TO_AN_OCTAVE = 2
 _LEAST_OCTAVE = -20.0
 
@@ -22,21 +23,43 @@ def weights_for(kernel: kernels.Kernel, spreads: Tensor) -> tuple[float, ...]:
     width = len(spreads)
     active = list(range(width)) if kernel.active_dims is None else kernel.active_dims.flatten().tolist()
     squares = torch.zeros_like(spreads)
-    for reader in readers(kernel, max(active) + 1):
-        if reader.is_leaf:
-            columns = torch.tensor([active.index(position) for position in reader.positions], device=spreads.device)
-            squares.index_add_(0, columns, _rates(reader, spreads[columns]).square())
+    parts = readers(kernel, max(active) + 1)
+    leaves = [reader for reader in parts if reader.is_leaf]
+    variances = torch.stack([_variance(leaf, parts, spreads) for leaf in leaves])
+    for leaf, share in zip(leaves, variances / variances.max().clamp(min=1e-300), strict=True):
+        columns = torch.tensor([active.index(position) for position in leaf.positions], device=spreads.device)
+        # However fast a faint term is, it cannot make two points very unlike.
+        most = torch.where(share < _FAINT, _FAINT_RATE * share, torch.inf)
+        squares.index_add_(0, columns, (_rates(leaf, spreads[columns]) * share.sqrt()).minimum(most).square())
     octaves = (squares.clamp(min=1e-300) / squares.max().clamp(min=1e-300)).log2() / 2
     rounded = (octaves.nan_to_num(0.0).clamp(min=_LEAST_OCTAVE) * _STEPS_TO_AN_OCTAVE).round() / _STEPS_TO_AN_OCTAVE
     return tuple(rounded.exp2().tolist())
 
 
+def _variance(leaf: Reader, parts: list[Reader], like: Tensor) -> Tensor:
+    """The product of the scales above a leaf, and of those of the factors beside it."""
+    variance = like.new_ones(())
+    products = [
+        part.path for part in parts if type(part.kernel) is kernels.ProductKernel and _is_under(leaf.path, part.path)
+    ]
+    for part in parts:
+        is_factor = part.path.rpartition("kernels.")[0].rstrip(".") in products and part.path[-1:].isdigit()
+        if type(part.kernel) is kernels.ScaleKernel and (is_factor or _is_under(leaf.path, part.path)):
+            variance = variance * part.kernel.outputscale.max()
+    return variance
+
+
+def _is_under(path: str, parent: str) -> bool:
+    return not parent or path.startswith(f"{parent}.")
+
+
 def _rates(reader: Reader, spreads: Tensor) -> Tensor:
     """About how many times a function from this kernel changes over one spread of each of its columns."""
     kernel = reader.kernel
-    if isinstance(kernel, _DISTANCE_KERNELS) and kernel.lengthscale.numel() in (1, len(spreads)):
+    is_periodic = isinstance(kernel, kernels.PeriodicKernel)
+    if kernel.has_lengthscale and not is_periodic and kernel.lengthscale.numel() in (1, len(spreads)):
         rates: Tensor = spreads / kernel.lengthscale.flatten()
-    elif isinstance(kernel, kernels.PeriodicKernel):
+    elif is_periodic:
         rates = 2 * math.pi * spreads / (kernel.period_length * kernel.lengthscale.sqrt()).flatten()
     else:
         rates = torch.ones_like(spreads)

@@ -51,6 +51,8 @@ class Local(Posterior):
         """Each point has the mean and variance of `marginals`. Their correlations come from taking the points in
         random order, each conditioned on its own places and on the nearest points before it."""
         count = new.shape[-2]
+        if not count:
+            return self.marginals(new).shift, new.new_zeros(*new.shape[:-2], 1, 0, 0)
         order = shuffled(count, new.device)
         points = new[..., order, :].reshape(-1, count, new.shape[-1])
         earlier, is_earlier = _nearest_earlier(self.layout.scaled(_values_of(points)))
@@ -78,12 +80,15 @@ class Local(Posterior):
 
         def of_members(blocks: Blocks) -> Tensor:
             posterior, own = table.posterior(blocks), slice(blocks.neighbours, None)
-            moments = posterior.marginals(posterior.covariance.x[:, own])
-            weights = posterior.sites.precision[:, own]
-            return torch.cat(flattened(without_own_terms(moments, weights, posterior.alpha[:, own])), -1)
+            return torch.cat(flattened(posterior.marginals(posterior.covariance.x[:, own])), -1)
 
+        assert self.sites is not None
         results = by_place(Crew(), table, windows, outputs * (2 + outputs), of_members)
-        return unflattened(*results[table.places.of_row].split([outputs, outputs, outputs**2], -1))
+        moments = unflattened(*results[table.places.of_row].split([outputs, outputs, outputs**2], -1))
+        at = table.marginals(by_place(Crew(), table, windows, 3 * outputs, table.by_member), self.sites)
+        # Only differences between classes count, so the slopes of a row that shares its level are made to sum to 0.
+        shares = self.sites.precision / self.sites.precision.sum(-1, keepdim=True)
+        return without_own_terms(moments, self.sites.precision, at.alpha - shares * at.alpha.sum(-1, keepdim=True))
 
     def _each_from_its_own(
         self, points: Tensor, summarise: Callable[[Conditioned, Tensor], tuple[Tensor, ...]]

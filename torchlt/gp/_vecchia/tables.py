@@ -53,6 +53,11 @@ class Table(ABC):
         """The part of the log evidence that no block holds."""
         return self.problem.mean.new_zeros(())
 
+    def _summed(self, values: Tensor) -> Tensor:
+        """From rows to places."""
+        total = values.new_zeros(len(self.places.rows), values.shape[-1])
+        return total.index_put((self.places.of_row,), values, accumulate=True)
+
 
 class Observed(Table):
     """Gaussian observations. Those at one input become one, of their weighted mean, which loses nothing."""
@@ -77,10 +82,6 @@ class Observed(Table):
         """A site is, but for a factor, the density of an observation at its peak."""
         peaks = sites.origin + sites.pull / sites.precision
         return cls(problem._replace(y=peaks, noise=1 / sites.precision, likelihood=None), places)
-
-    def _summed(self, values: Tensor) -> Tensor:
-        total = values.new_zeros(len(self.places.rows), values.shape[-1])
-        return total.index_put((self.places.of_row,), values, accumulate=True)
 
     def rest(self) -> Tensor:
         """The density of repeats about their mean."""
@@ -192,23 +193,32 @@ class _Conditional(torch.autograd.Function):
 
 
 class SoftmaxSites(Table):
-    """The classes are coupled, so a block's term is the difference of two whole integrals."""
+    """The classes are coupled, so a block's term is the difference of two whole integrals.
+
+    Rows at one input share their level, which changes the softmax only by a constant. So their sites multiply into one.
+    """
 
     def __init__(self, problem: Problem, places: Places, sites: Sites) -> None:
         super().__init__(problem, places)
-        self.sites = sites
         self.matrices = 2 * problem.mean.shape[-1] + 4
+        self.row_sites, mean = sites, problem.mean.detach()
+        self.sites = Sites(self._summed(sites.precision), self._summed(sites.slope_at(mean)), mean[places.rows])
+
+    def rest(self) -> Tensor:
+        """The factors that merging takes out of the sites, and that which r rows with one level put in: Γ(r)/r^r."""
+        sizes = self._summed(torch.ones_like(self.problem.y))
+        return self.row_sites.log_at(self.problem.mean.detach()).sum() - (sizes.lgamma() - sizes * sizes.log()).sum()
 
     def subproblem(self, blocks: Blocks) -> Problem:
         rows = self.places.rows[blocks.places]
         return self.problem._replace(x=self.problem.x[rows], mean=self.problem.mean[rows], y=self.problem.y[rows])
 
     def posterior(self, blocks: Blocks, strict: bool = True) -> Any:
-        problem, rows, is_real = self.subproblem(blocks), self.places.rows[blocks.places], blocks.is_real[..., None]
+        problem, places, is_real = self.subproblem(blocks), blocks.places, blocks.is_real[..., None]
         sites = Sites(
-            torch.where(is_real, self.sites.precision[rows], 1 / _SILENT),
-            torch.where(is_real, self.sites.pull[rows], 0.0),
-            self.sites.origin[rows],
+            torch.where(is_real, self.sites.precision[places], 1 / _SILENT),
+            torch.where(is_real, self.sites.pull[places], 0.0),
+            self.sites.origin[places],
         )
         return at_sites(covariance_of(problem.kernel, problem.x), problem, sites)
 
@@ -228,7 +238,9 @@ class SoftmaxSites(Table):
         return torch.cat(self.posterior(blocks).at_sites(), -1)[:, blocks.neighbours :]
 
     def marginals(self, by_place: Tensor, sites: Sites) -> Marginals:
-        return Marginals(*by_place[self.places.of_row].chunk(3, -1))
+        mean, variance, _ = by_place[self.places.of_row].chunk(3, -1)
+        mean = mean - self.sites.origin[self.places.of_row] + self.problem.mean
+        return Marginals(mean, variance, sites.slope_at(mean))
 
 
 class _LogIntegrals(torch.autograd.Function):

@@ -18,6 +18,7 @@ from torchlt.metrics import Accuracy, Metric
 from torchlt.risk._certificates.ranges import example_losses, read_range, require_equal_weights
 from torchlt.risk._certificates.sample import About
 from torchlt.risk._certificates.stream import Source, Stream
+from torchlt.risk._certificates.terms import COUNTED_TARGETS
 
 T = TypeVar("T")
 _FETCHED_BYTES = 2**23  # of losses, for each copy to the host
@@ -39,6 +40,8 @@ class BoundedLosses(Stream):
         if isinstance(loss, Metric) and self.merit is None:
             raise TypeError(f"{loss!r} is no mean of losses, so only certify takes it; certify each with candidates=")
         super().__init__(models, source, loss.reading if isinstance(loss, Metric) else loss, by)
+        if isinstance(loss, Metric):
+            self.require_scores_for(loss)
         self.counts_errors = self.scorer.traits.counts_errors
         self.limits = read_range(loss_range, self.counts_errors or binary, f"{loss!r} has")
         self.binary = self.limits.is_binary and not self.has_groups
@@ -48,6 +51,8 @@ class BoundedLosses(Stream):
         """Whether chunks of examples carry their targets, as the last of their columns."""
         self.width: int | None = None
         """The number of classes that the model scores."""
+        self.predicted: set[int] = set()
+        """Or else, the classes that it has predicted."""
         self._ignores_some = False
 
     def require_same(self, **settings: object) -> None:
@@ -56,7 +61,7 @@ class BoundedLosses(Stream):
     def about(self) -> About:
         """It is known once all the losses have been read."""
         subject = self.merit or ("error rate" if self.limits.is_binary else "expected loss")
-        subject += ", as a mean over each example's counted targets," * self._ignores_some
+        subject += COUNTED_TARGETS * self._ignores_some
         subject += " on a new group" * self.has_groups
         assumptions = self.assumptions(*[self.limits.assumption()] * (not self.counts_errors))
         details: dict[str, float] = {"rows": self.examples} if self.has_groups else {}
@@ -127,6 +132,8 @@ class BoundedLosses(Stream):
             raise ValueError(f'by="class" needs one label for each example, got targets of shape {tuple(y.shape)}')
         if output.ndim == 2 and output.shape[1] > 1:
             self.width = output.shape[1]
+        elif self.scorer.traits.decides and not output.is_floating_point() and self.scorer.traits.scores_classes:
+            self.predicted |= set(output.unique().tolist())
         return [losses, shares[0], y.flatten()]
 
     def _losses(self, output: Tensor, y: Tensor, is_one_term: bool) -> tuple[Tensor, Tensor]:

@@ -127,7 +127,7 @@ class Certificate(Storable):
         ]
 
     def __repr__(self) -> str:
-        details = "".join(f", {name} {value:,.6g}" for name, value in self.details.items())
+        details = "".join(f", {name} {_detail(name, value)}" for name, value in self.details.items())
         opening = f"With {confidence(self.delta)} confidence" if self.delta else "On average over the draw of this data"
         measured = f"{self.empirical:.4g} measured, " if self.n else ""
         claim = (
@@ -177,6 +177,8 @@ class Certificates(Storable):
         return max(certificate.upper for certificate in self.certificates)
 
     def __getitem__(self, label: Hashable) -> Certificate:
+        if label == -1 and self.by == "class" and self.labels == (0, 1):  # labels of ±1 are read as 0 and 1
+            label = 0
         if label not in self.labels:
             raise KeyError(label)
         return self.certificates[self.labels.index(label)]
@@ -219,6 +221,11 @@ class Certificates(Storable):
         )
         notes = [each.note for each in self.certificates if each.note]
         return with_small_print("\n".join([claim, table, *notes]), worst.deltas, worst.assumptions)
+
+
+def _detail(name: str, value: float) -> str:
+    """With tied scores, a rounded threshold is another classifier."""
+    return repr(value) if name == "threshold" else f"{value:,.6g}"
 
 
 def _as_tuples(value: Any) -> Any:

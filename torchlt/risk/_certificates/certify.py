@@ -13,6 +13,7 @@ from torchlt._data.batches import Data, Target
 from torchlt._evaluation.feed import Model
 from torchlt._evaluation.outputs import Output
 from torchlt._evaluation.traits import Loss
+from torchlt.metrics import Metric
 from torchlt.metrics.internal import ByClass
 from torchlt.risk._certificates.bounded import BoundedLosses
 from torchlt.risk._certificates.certificate import Certificate
@@ -76,7 +77,9 @@ def certify(
     """
     terms = Terms.read(delta, candidates, method, two_sided)
     source = Source(data, target, output, groups, batch_size, group, progress)
-    require_aligned(y=data[-1] if isinstance(data, tuple) and data else data, groups=groups, by=by)
+    if isinstance(loss, Metric) or by is not None:
+        parts = data if isinstance(data, tuple) else (data,)
+        require_aligned(**{f"data[{number}]": part for number, part in enumerate(parts)}, by=by)
     if by is not None and groups is not None:
         raise ValueError("by= and groups= cannot be used together; certify each segment's rows with candidates=")
     if isinstance(loss, ByClass):

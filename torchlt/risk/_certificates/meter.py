@@ -1,14 +1,17 @@
 """A running mean loss inside a loop, whose certificate may decide when the loop stops."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from torchlt._core.inputs import TensorLike, as_tensor
+from torchlt._core.inputs import TensorLike, as_tensor, require_aligned
 from torchlt._core.ranks import Group, gather
 from torchlt._core.results import Estimate, RunningMean
 from torchlt._data.batches import require_examples
+from torchlt._elementwise import can_check
 from torchlt._evaluation.feed import sent
 from torchlt._evaluation.late_checks import LateChecks
 from torchlt._evaluation.outputs import picked
@@ -19,7 +22,7 @@ from torchlt.metrics import Accuracy, Metric
 from torchlt.risk._certificates.certificate import Certificate
 from torchlt.risk._certificates.ranges import example_losses, read_range, require_equal_weights
 from torchlt.risk._certificates.sample import About
-from torchlt.risk._certificates.terms import Terms
+from torchlt.risk._certificates.terms import COUNTED_TARGETS, Terms
 
 _ASSUMPTIONS = (
     "the examples since the last reset are independent draws from the distribution of interest, each counted once, "
@@ -61,8 +64,9 @@ class Meter:
         self._checks = LateChecks()
         self._scorer = Scorer(self.loss.reading if isinstance(self.loss, Metric) else self.loss, self._checks)
         self._mean, self._tally = RunningMean(), Tally()
+        self._refusal: str | None = None
         self._faults: Tensor | None = None
-        """How far any loss out of range was above and below its low end, and the most extra weight of any example."""
+        """How far stray losses were above and below the low end, any extra weight, and whether targets were ignored."""
 
     @torch.no_grad()
     def update(self, output: TensorLike, target: TensorLike) -> None:
@@ -72,6 +76,7 @@ class Meter:
             output: The model's predictions, or an output that has logits.
             target: Their targets.
         """
+        require_aligned(output=output, target=target)
         prediction = as_tensor(picked(output, None), "output").detach()
         y = sent(as_tensor(target, "target"), prediction.device)
         if prediction.shape[:1] != y.shape[:1] or not y.ndim:
@@ -80,7 +85,8 @@ class Meter:
             )
         if not len(y):
             return
-        self._scorer.check_target(y)
+        with self._keeping_late_refusals(is_late=not can_check([y])):
+            self._scorer.check_target(y)
         values, masses = self._scorer.per_example(prediction, y)
         self._scorer.note_labels(0, prediction, y)
         self._mean.add(values, masses)
@@ -91,7 +97,7 @@ class Meter:
         self._tally.add(self._limits.scaled(found.values).nan_to_num(0.0), found.shares > 0)
         outside = torch.where(is_inside, 0.0, found.values - self._limits.low)
         excess = outside.new_zeros(()) if found.excess_weight is None else found.excess_weight.abs().max()
-        faults = torch.stack([outside.max(), -outside.min(), excess])
+        faults = torch.stack([outside.max(), -outside.min(), excess, (found.shares < 1).any() * (y[0].numel() > 1)])
         self._faults = faults if self._faults is None else faults.maximum(self._faults.to(faults.device))
 
     def compute(self, *, group: Group = None) -> Estimate:
@@ -124,16 +130,16 @@ class Meter:
         terms = Terms.read(delta, two_sided=two_sided)
         limits = read_range(self.loss_range, self._counts_errors, f"{self.loss!r} has")
 
-        def own() -> tuple[Tensor, bool]:
-            reads_signs = self._catch_up()
+        def own() -> tuple[Tensor, bool, bool]:
+            reads_signs, ignores_some = self._catch_up(), False
             if self._faults is not None:
-                above, below, _ = self._faults.tolist()
+                above, below, _, ignores_some = self._faults.tolist()
                 if above or below:  # NaN is true
                     limits._replace(is_binary=False).refuse(limits.low + (above or -below))
                 require_equal_weights(self._faults[2])
-            return self._tally.weights.cpu(), reads_signs
+            return self._tally.weights.cpu(), reads_signs, bool(ignores_some)
 
-        weights, signs = zip(*gather(own, group), strict=True)
+        weights, signs, ignoring = zip(*gather(own, group), strict=True)
         tally = Tally(torch.stack(weights).sum(0))
         require_examples(tally.n)
         mean, upper = tally.mean(), tally.anytime_bound(terms.each)
@@ -141,10 +147,24 @@ class Meter:
         assumptions = [*_ASSUMPTIONS, *[limits.assumption()] * (not self._counts_errors)]
         assumptions += ["a prediction of −1 means class 0"] * any(signs)
         subject = self._merit or ("error rate" if self._counts_errors else "expected loss")
+        subject += COUNTED_TARGETS * any(ignoring)
         about = About(subject, tuple(assumptions), *limits, is_merit=self._merit is not None)
         return about.certificate(terms, mean, lower, upper, n=tally.n, method="anytime")
 
     def _catch_up(self) -> bool:
         """Run the checks that were put off, and tell whether −1 was read as class 0."""
-        self._checks.catch_up()
+        if self._refusal is not None:
+            raise ValueError(f"this meter holds a batch that was refused, so reset it: {self._refusal}")
+        with self._keeping_late_refusals(is_late=True):
+            self._checks.catch_up()
         return self._scorer.reads_minus_one_as_zero()
+
+    @contextmanager
+    def _keeping_late_refusals(self, is_late: bool) -> Iterator[None]:
+        """A check that was put off refuses rows that have been counted already."""
+        try:
+            yield
+        except ValueError as error:
+            if is_late:
+                self._refusal = str(error)
+            raise

@@ -36,15 +36,19 @@ def certify_by_segment(
     stream.require_same(by_class=by_class, **vars(terms))
     parts = stream.by_rank()
     losses, codes = (torch.cat(column, -1) for column in zip(*(part for part in parts if part), strict=True))
+    about = stream.about()
     if by_class:
         _require_one_coding(stream)
         labels = _class_numbers(codes)
         coding = stream.run.labels[0]
-        classes = Classes.of([labels], stream.width, coding.coding, coding.own is not None)
+        predicted = set().union(*gather(lambda: stream.predicted, stream.group))
+        seen = [labels, np.array([0 if label < 0 else label for label in predicted] or labels[:1], dtype=int)]
+        classes = Classes.of(seen, stream.width, coding.coding, coding.own is not None)
+        about = replace(about, assumptions=about.assumptions + (_ALL_SEEN,) * (not classes.are_listed))
         segments = Segments(classes.places(labels), classes.names, "class")
     else:
         segments = _segments(stream, [part[1].numpy() if part else None for part in parts])
-    return by_segment(losses[0], segments, stream.about(), terms, seed_for(terms, stream.group))
+    return by_segment(losses[0], segments, about, terms, seed_for(terms, stream.group))
 
 
 def certify_metric(
@@ -58,14 +62,15 @@ def certify_metric(
     by_class = _is_class(by)
     stream = Stream([model], source, metric.reading, None if by_class else by)
     stream.require_same(metric=repr(metric), by_class=by_class, **vars(terms))
-    if isinstance(metric, AUC) and stream.run.labels[0].predicts_labels:
-        raise ValueError("AUC needs scores, and a classifier's predict gives labels; pass model.predict_proba")
+    stream.require_scores_for(metric)
+    stream.run.labels[0].positive = metric.positive
     parts = stream.from_all_ranks(lambda: _kept_rows(stream, metric))
     found = [part for part in parts if part is not None]
     require_examples(len(found))
     _require_one_coding(stream)
     rows = Rows(*(np.concatenate(column) for column in zip(*(part[0] for part in found), strict=True)))
     classes = metric._classes(rows, found[0][1], stream.run.labels[0])
+    metric._require_clear(rows, classes)
     is_about_all = by_class or len(metric._chosen(classes)) > 1
     assumptions = stream.assumptions(*[_ALL_SEEN] * (is_about_all and not classes.are_listed))
 

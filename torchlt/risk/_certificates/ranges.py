@@ -24,8 +24,13 @@ class Range(NamedTuple):
 
     def slack(self, *dtypes: torch.dtype) -> float:
         """A float32 output that was clamped to the range may pass its end by a rounding, and so may a loss."""
-        roundings = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
-        return 4 * max(roundings, default=0.0) * max(-self.low, self.high)
+        size, slacks = max(-self.low, self.high), [0.0]
+        for dtype in (dtype for dtype in dtypes if dtype.is_floating_point):
+            slacks.append(4 * torch.finfo(working_dtype(dtype)).eps * size)
+            if dtype.itemsize < 4:  # a few roundings here could be much of the range, so only its ends' own count
+                ends = torch.tensor(self[:2], dtype=torch.float64, device="cpu")
+                slacks.append(float((ends.to(dtype) - ends).abs().nan_to_num(posinf=0.0).max()) + slacks[-1])
+        return max(slacks)
 
     def holds(self, values: Tensor, slack: float, is_one_term: bool = True) -> Tensor:
         if self.is_binary and is_one_term:

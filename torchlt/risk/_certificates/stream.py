@@ -22,6 +22,7 @@ from torchlt._evaluation.outputs import Output
 from torchlt._evaluation.passes import Pass
 from torchlt._evaluation.scorer import Scorer
 from torchlt._evaluation.traits import Loss
+from torchlt.metrics import AUC, Metric
 from torchlt.risk._certificates.terms import GROUPS, INDEPENDENT
 
 T = TypeVar("T")
@@ -53,6 +54,15 @@ class Stream:
         self.count, self.group, self.grouping = len(models), source.group, reader.grouping
         self.has_groups = source.groups is not None
         self.reads_signs = False
+
+    def require_scores_for(self, metric: Metric) -> None:
+        """An estimator is run by its ``predict``, on whose labels a threshold would mean nothing."""
+        needs_scores = isinstance(metric, AUC) or metric.reading.threshold is not None
+        if needs_scores and any(labels.predicts_labels for labels in self.run.labels):
+            raise ValueError(
+                f"{metric!r} needs scores, and a classifier's predict gives labels; pass model.predict_proba, "
+                "or for one of its columns add output=lambda chances: chances[:, 1]"
+            )
 
     def require_same(self, **settings: object) -> None:
         """Refuse a call that differs between ranks."""

@@ -9,6 +9,7 @@ from torchlt.risk._certificates.certificate import Certificate, shares
 
 INDEPENDENT = "the {} are independent draws from the distribution of interest, in any order"
 GROUPS = "groups, each counting once whatever its size,"
+COUNTED_TARGETS = ", as a mean over each example's counted targets,"
 _METHODS = (None, "clopper_pearson", "mixture", "kl", "betting")
 
 

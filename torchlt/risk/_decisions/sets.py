@@ -22,13 +22,14 @@ from torchlt._core.inputs import (
 )
 from torchlt._core.storage import Storable
 from torchlt._evaluation.outputs import numbers_or_text, picked
-from torchlt.metrics.internal import are_probabilities
+from torchlt.metrics.internal import are_chances, are_probabilities
 from torchlt.risk._certificates.certificate import Certificate, confidence, shares
 from torchlt.risk._certificates.terms import read_delta
 from torchlt.risk._decisions.ranks import NotEnoughData, fewest_examples, greatest, most_errors
-from torchlt.risk._decisions.thresholds import ASSUMPTIONS
+from torchlt.risk._decisions.thresholds import ASSUMPTIONS, as_calibrated
 
 _ROUNDING = 2.0**-50
+_TELLING_SCORES = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +43,8 @@ class PredictionSets(Storable):
     cutoff: float
     """The greatest misfit that is covered: minus a probability or its logarithm, or a distance."""
     certificate: Certificate
+    dtype: str
+    """That of the outputs on which they were calibrated."""
     classes: tuple[Any, ...] | None = None
     """The label of each column, if they were given."""
 
@@ -51,7 +54,7 @@ class PredictionSets(Storable):
         Args:
             outputs: In the form that the sets were calibrated on.
         """
-        values = _read_outputs(outputs)
+        values = as_calibrated(_read_outputs(outputs), self.dtype)
         if values.shape[1] != self.width:
             raise ValueError(f"outputs must have {self.width} columns, as they did before, got {values.shape[1]}")
         if values.isnan().any():
@@ -59,10 +62,10 @@ class PredictionSets(Storable):
         if self.form in ("values", "bounds"):
             lower, upper = values[:, 0].double(), values[:, -1].double()
             # A target whose misfit is the cutoff must stay inside after rounding.
-            reach = self.cutoff + _ROUNDING * (abs(self.cutoff) + lower.abs().maximum(upper.abs()))
-            return lower - reach, upper + reach
-        if self.form == "probabilities" and len(values) and _form_of_scores(values) != self.form:
-            raise ValueError("these sets were calibrated on probabilities, and outputs holds other scores")
+            below, above = (self.cutoff + _ROUNDING * (abs(self.cutoff) + end.abs()) for end in (lower, upper))
+            return lower - below, upper + above
+        if len(values) and _is_other_form(values, self.form):
+            raise ValueError(f"these sets were calibrated on {self.form}, and outputs holds other scores")
         return -_plausibilities(values, self.form) <= self.cutoff + _ROUNDING * abs(self.cutoff)
 
     def __repr__(self) -> str:
@@ -114,7 +117,7 @@ def prediction_sets(
     skipped = _skipped(n, level, chance)
 
     if _kind_of(values, targets, "classes" if names and kind is None else kind) == "classes":
-        form = _form_of_scores(values)
+        form = "probabilities" if are_chances(values) else "logits"
         misfits = -_plausibilities(values, form, _class_numbers(targets, max(2, values.shape[1])))[:, 0]
     else:
         require_finite(targets, "y")
@@ -140,7 +143,7 @@ def prediction_sets(
         certificate = replace(
             certificate, lower=lower, delta=chance, deltas=shares(chance, 1), method="order_statistic"
         )
-    return PredictionSets(form, values.shape[1], cutoff, certificate, names)
+    return PredictionSets(form, values.shape[1], cutoff, certificate, str(values.dtype), names)
 
 
 def _skipped(n: int, coverage: float, delta: float | None) -> int:
@@ -207,9 +210,15 @@ def _class_numbers(targets: Tensor, count: int) -> Tensor:
     return numbers[:, None]
 
 
-def _form_of_scores(values: Tensor) -> str:
-    is_chance = bool(((values >= 0) & (values <= 1)).all()) if values.shape[1] == 1 else are_probabilities(values)
-    return "probabilities" if is_chance else "logits"
+def _is_other_form(values: Tensor, form: str) -> bool:
+    if form == "probabilities":
+        return not are_chances(values)
+    # A few logits may lie in [0, 1] by chance.
+    return are_chances(values) and (values.numel() >= _TELLING_SCORES or (values.shape[1] > 1 and _sum_to_one(values)))
+
+
+def _sum_to_one(values: Tensor) -> bool:
+    return bool(((values.double().sum(1) - 1).abs() < 1e-5).all())
 
 
 def _plausibilities(values: Tensor, form: str, columns: Tensor | None = None) -> Tensor:

@@ -27,6 +27,8 @@ class Threshold(Storable):
 
     threshold: float
     certificate: Certificate
+    dtype: str
+    """That of the scores on which it was chosen."""
 
     def __call__(self, scores: TensorLike) -> Tensor:
         """Whether each score is positive.
@@ -34,10 +36,23 @@ class Threshold(Storable):
         Args:
             scores: In the form that the threshold was chosen on.
         """
-        return _read_scores(scores).double() > self.threshold
+        return as_calibrated(_read_scores(scores), self.dtype).double() > self.threshold
 
     def __repr__(self) -> str:
         return f"Scores above {self.threshold!r} are positive. {self.certificate}"
+
+
+def as_calibrated(values: Tensor, dtype: str) -> Tensor:
+    """New values in the dtype of those that a cut was chosen on. A cut may lie at a tie, which rounding would move."""
+    own: torch.dtype = getattr(torch, dtype.removeprefix("torch."))
+    if not (own.is_floating_point and values.is_floating_point()):
+        return values
+    if torch.promote_types(own, values.dtype) != values.dtype:
+        raise ValueError(
+            f"this was calibrated on {own}, and {values.dtype} can round a tied value to the other side of the cut; "
+            "calibrate in the dtype that you will use"
+        )
+    return values.to(own)
 
 
 def choose_threshold(
@@ -91,6 +106,14 @@ class _Sample(NamedTuple):
         require_aligned(scores=scores, y=y)
         values, is_positive = _read_scores(scores).cpu(), _positives(y, positive)
         require_finite(values, "scores")
+        if (
+            positive is not None
+            and np.shape(scores)[1:] == (2,)
+            and positive != max(np.unique(np.asarray(y.cpu() if isinstance(y, Tensor) else y)).tolist())
+        ):
+            raise ValueError(
+                f"of two probabilities the second is used, so pass the column for positive={positive!r} alone"
+            )
         if is_positive.shape != values.shape:
             raise ValueError(f"y needs a label for each of {len(values):,} scores, got shape {is_positive.shape}")
         wide = values if values.dtype == torch.float32 else values.double()
@@ -150,7 +173,7 @@ def _for_recall(sample: _Sample, recall: float, delta: float) -> Threshold:
     least = greatest(positives, n - 1 - missed)
     lower = max(recall, 1 - bounds.clopper_pearson(missed, n, delta).item())
     measured = np.count_nonzero(positives >= least) / n
-    return _chosen(sample.just_under(least), "recall", delta, "order_statistic", measured, n, lower=lower)
+    return _chosen(sample, sample.just_under(least), "recall", delta, "order_statistic", measured, n, lower=lower)
 
 
 def _for_false_positives(sample: _Sample, rate: float, delta: float) -> Threshold:
@@ -160,7 +183,7 @@ def _for_false_positives(sample: _Sample, rate: float, delta: float) -> Threshol
     threshold = greatest(negatives, taken)
     upper = min(rate, bounds.clopper_pearson(taken, n, delta).item())
     measured = np.count_nonzero(negatives > threshold) / n
-    return _chosen(threshold.item(), "false-positive rate", delta, "order_statistic", measured, n, upper=upper)
+    return _chosen(sample, threshold.item(), "false-positive rate", delta, "order_statistic", measured, n, upper=upper)
 
 
 def _for_precision(sample: _Sample, precision: float, delta: float) -> Threshold:
@@ -181,10 +204,13 @@ def _for_precision(sample: _Sample, precision: float, delta: float) -> Threshold
     takes_all = place == len(cuts.thresholds)
     threshold = sample.just_under(sample.scores.min()) if takes_all else cuts.thresholds[place].item()
     n = int(cuts.rows[place])
-    return _chosen(threshold, "precision", delta, "binomial_tests", 1 - int(cuts.errors[place]) / n, n, lower=precision)
+    return _chosen(
+        sample, threshold, "precision", delta, "binomial_tests", 1 - int(cuts.errors[place]) / n, n, lower=precision
+    )
 
 
 def _chosen(
+    sample: _Sample,
     threshold: float,
     name: str,
     delta: float,
@@ -207,7 +233,7 @@ def _chosen(
         details={"threshold": threshold},
         sides="lower" if lower else "upper",
     )
-    return Threshold(threshold, certificate)
+    return Threshold(threshold, certificate, str(sample.dtype))
 
 
 class Curve(NamedTuple):
