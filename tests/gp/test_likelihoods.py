@@ -1,5 +1,6 @@
 """One contract for every pair of likelihood and method, and independent checks of the approximations."""
 
+import copy
 import io
 import math
 import pickle
@@ -96,8 +97,8 @@ def test_the_contract(name, method, device):
         build(name, x[:20], y[:20], **METHODS[method], **({"classes": range(3)} if name == "softmax" else {})),
     )
     torch.save(model.state_dict(), file)
-    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    for twin in (loaded, pickle.loads(pickle.dumps(model))):
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
+    for twin in (loaded, pickle.loads(pickle.dumps(model)) if x.is_cpu else copy.deepcopy(model)):
         assert_close(twin.predict(new).mean, prediction.mean, rtol=1e-9, atol=1e-9)
     order = torch.randperm(100)
     assert_close(

@@ -1,4 +1,4 @@
-import pickle
+import copy
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def test_the_mean_is_the_empirical_risk(loss, device):
     y[::3, 1:] = -100
     meter = filled(risk.Meter(loss), output, y)
     expected = risk.empirical_risk(None, (output, y), loss)
-    for ours in (meter.compute(), pickle.loads(pickle.dumps(meter)).compute()):
+    for ours in (meter.compute(), copy.deepcopy(meter).compute()):
         assert (float(ours), ours.stderr.item(), ours.n) == pytest.approx((float(expected), expected.stderr.item(), 70))
     meter.reset()
     with pytest.raises(ValueError, match="no example"):

@@ -120,14 +120,16 @@ def prediction_sets(
         form = "probabilities" if are_chances(values) else "logits"
         misfits = -_plausibilities(values, form, _class_numbers(targets, max(2, values.shape[1])))[:, 0]
     else:
-        require_finite(targets, "y")
         form = "values" if values.shape[1] == 1 else "bounds"
-        misfits = torch.maximum(values[:, 0].double() - targets, targets - values[:, -1].double())
-    if misfits.isnan().any():
-        raise ValueError(f"outputs holds NaN, in row {int(misfits.isnan().nonzero()[0])}")
+        below = values[:, 0].double() - targets
+        misfits = below.abs_() if form == "values" else below.maximum(targets - values[:, 1].double())
+    if not misfits.sum().isfinite():
+        require_finite(targets, "y")
+        if misfits.isnan().any():
+            raise ValueError(f"outputs holds NaN, in row {int(misfits.isnan().nonzero()[0])}")
     cutoff = float(greatest(misfits.cpu().numpy(), skipped))
     certificate = Certificate(
-        empirical=int((misfits <= cutoff).sum()) / n,
+        empirical=int((misfits <= cutoff).count_nonzero()) / n,
         lower=level,
         upper=1.0,
         n=n,
@@ -189,6 +191,8 @@ def _kind_of(values: Tensor, targets: Tensor, kind: str | None) -> str:
         raise ValueError(f"intervals need one prediction or two bounds for each example, got {width} columns")
     if kind is not None or width > 2:
         return kind or "classes"
+    if len(targets[:_TELLING_SCORES].unique()) > 2:
+        return "intervals"
     has_two_values = bool(((targets == targets.min()) | (targets == targets.max())).all())
     is_whole = not targets.is_floating_point() or bool((targets.frac() == 0).all())
     if not (has_two_values and is_whole):
