@@ -132,7 +132,7 @@ def what_is_kept():
     for name, level in LEVELS.items():
         for n in (200, 1000, 10_000):
             choosers = [our_threshold, mapies_threshold]
-            if name != "precision":  # MAPIE refuses a sequence for a risk that is not monotone
+            if name != "precision":  # a fixed sequence needs a monotone risk
                 choosers.append(partial(mapies_threshold, procedure="fixed_sequence"))
             samples = [scored(n, seed) for seed in range(TRIALS)]
             means = [np.mean([kept(name, choose(name, *sample)) for sample in samples]) for choose in choosers]
