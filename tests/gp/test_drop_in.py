@@ -431,7 +431,18 @@ def test_botorch_posteriors(botorch, name, training):
     expected = model.posterior(new)
     assert_close([found.mean, found.variance], [expected.mean.squeeze(-1), expected.variance.squeeze(-1)])
     if found.noise_variance is not None:
-        assert_close(found.observed_variance, model.posterior(new, observation_noise=True).variance.squeeze(-1))
+        noisy = model.posterior(new, observation_noise=True)
+        assert_close(found.observed_variance, noisy.variance.squeeze(-1))
+        assert_close(found.observed_mean, noisy.mean.squeeze(-1))
+
+
+@pytest.mark.filterwarnings("ignore:Data .* is not")
+def test_a_log_normal_prediction_is_not_read_as_gaussian(botorch):
+    found = gp.predict(botorch_model(botorch, "logarithm"), torch.full((2, 3), 10.0))
+    with pytest.raises(ValueError, match="nonlinear outcome transform"):
+        found.interval()
+    with pytest.raises(ValueError, match="nonlinear outcome transform"):
+        found.log_prob(found.mean)
 
 
 def test_botorch_fits_and_retries(botorch):

@@ -1,5 +1,6 @@
 """Exact predictions from a gpytorch or BoTorch model, through the model's own way of predicting."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +17,8 @@ from torchlt.gp._drop_in import structure
 from torchlt.gp._drop_in.borrowing import borrowed
 from torchlt.gp._drop_in.marginals import conditioned, noise_of
 from torchlt.gp._prediction import Prediction
+
+_NOT_GAUSSIAN = "a nonlinear outcome transform makes the prediction non-Gaussian; draw from model.posterior instead"
 
 
 def predict(model: ExactGP, x: TensorLike | tuple[Tensor, ...]) -> Prediction:
@@ -55,13 +58,40 @@ def predict(model: ExactGP, x: TensorLike | tuple[Tensor, ...]) -> Prediction:
         return Prediction(latent.mean.double(), latent.variance.double(), noise)
 
 
+@dataclass(frozen=True, eq=False)
+class WarpedPrediction(Prediction):
+    """Moments under a nonlinear outcome transform. Noise then moves the mean, and the law is not Gaussian."""
+
+    noisy_mean: Tensor | None
+
+    @property
+    def observed_mean(self) -> Tensor:
+        if self.noisy_mean is None:
+            raise ValueError(
+                "under a nonlinear outcome transform an observation's mean needs its noise, which is unknown"
+            )
+        return self.noisy_mean
+
+    def interval(self, level: float = 0.95, *, observed: bool = False) -> tuple[Tensor, Tensor]:
+        raise ValueError(_NOT_GAUSSIAN)
+
+    def log_prob(self, y: TensorLike) -> Tensor:
+        raise ValueError(_NOT_GAUSSIAN)
+
+
 def _from_posterior(model: Any, new: Tensor, has_known_noise: bool) -> Prediction:
     latent = model.posterior(new)
+    mean = latent.mean.double().squeeze(-1)
     variance = latent.variance.double().squeeze(-1)
-    noise = None
+    noise = noisy_mean = None
     if has_known_noise:
-        noise = model.posterior(new, observation_noise=True).variance.squeeze(-1) - variance
-    return Prediction(latent.mean.double().squeeze(-1), variance, noise)
+        noisy = model.posterior(new, observation_noise=True)
+        noise = noisy.variance.squeeze(-1) - variance
+        noisy_mean = noisy.mean.double().squeeze(-1)
+    transform = getattr(model, "outcome_transform", None)
+    if transform is None or transform._is_linear:
+        return Prediction(mean, variance, noise)
+    return WarpedPrediction(mean, variance, noise, noisy_mean)
 
 
 class _Conditioning(ExactGP):
