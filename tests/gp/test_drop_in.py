@@ -371,12 +371,31 @@ def test_a_model_that_does_more_than_forward():
     assert_stands_in(Rescaled(*data(20), likelihoods.GaussianLikelihood(), K.RBFKernel()).double())
 
 
-def test_tasks_that_are_not_interleaved():
-    class ByTask(Independent):
-        def forward(self, x):
-            both = Model.forward(self, x)
-            return MultitaskMultivariateNormal.from_independent_mvns([both[0], both[1]])
+class ByTask(Independent):
+    def forward(self, x):
+        lazy = Model.forward(self, x)
+        # Indexing a batched kernel would detach its parameters.
+        both = type(lazy)(lazy.mean, lazy.lazy_covariance_matrix.evaluate_kernel())
+        return MultitaskMultivariateNormal.from_independent_mvns([both[0], both[1]])
 
+
+@pytest.mark.parametrize("policy", ["ignore", "mask"])
+def test_the_order_of_the_tasks_rows_does_not_change_the_density(policy):
+    model = Independent(10)
+    model.likelihood.task_noises = torch.tensor([0.1, 0.7])
+    x, y = model.train_inputs[0], model.train_targets.clone()
+    if policy == "mask":
+        y[3, 1] = y[4, 0] = torch.nan
+    with gpytorch.settings.observation_nan_policy(policy):
+        expected = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)(model(x), y)
+        model.__class__ = ByTask
+        found = drop_in(model)(model(x), y)
+    assert_close(found, expected)
+    learnt = list(model.parameters())
+    assert_close(torch.autograd.grad(found, learnt), torch.autograd.grad(expected, learnt))
+
+
+def test_tasks_that_are_not_interleaved():
     model = Independent(10)
     new = torch.randn(300, 3, dtype=torch.float64)
     with torch.no_grad():

@@ -15,7 +15,8 @@ class ExactMarginalLogLikelihood(gpytorch.mlls.ExactMarginalLogLikelihood):
     """gpytorch's class of this name with Cholesky forced: the same value, per point, with priors and added loss terms.
 
     Low-rank, Kronecker and block-diagonal covariances keep their structure. A kernel with a closed form is evaluated
-    in float64, a tile at a time, and any other is called as gpytorch calls it.
+    in float64, a tile at a time, and any other is called as gpytorch calls it. Tasks that are not interleaved get
+    their true density, where gpytorch pairs the targets with the wrong rows.
 
     Args:
         likelihood: One of gpytorch's Gaussian likelihoods.
@@ -45,21 +46,26 @@ class ExactMarginalLogLikelihood(gpytorch.mlls.ExactMarginalLogLikelihood):
 
 
 def _is_ordinary(distribution: Any) -> bool:
-    """Whether its density is known to be that of its covariance, with rows in the order of the flattened targets."""
-    if type(distribution) is MultitaskMultivariateNormal:
-        return bool(distribution._interleaved)
-    return type(distribution) is MultivariateNormal
+    """Whether its density is known to be that of its covariance."""
+    return type(distribution) in (MultivariateNormal, MultitaskMultivariateNormal)
+
+
+def _in_row_order(values: Tensor, distribution: Any) -> Tensor:
+    """A value for each target, flattened as the covariance orders its rows."""
+    is_by_task = not getattr(distribution, "_interleaved", True)
+    return (values.mT if is_by_task else values).flatten(-len(distribution.event_shape))
 
 
 def _log_prob(output: Any, target: Tensor, may_be_missing: bool) -> Tensor:
     if not _is_ordinary(output):
         value: Tensor = output.log_prob(target)
         return value
-    residuals = (target - output.mean).flatten(-len(output.event_shape))
+    residuals = _in_row_order(target - output.mean, output)
     if may_be_missing:
-        observed = gpytorch.settings.observation_nan_policy._get_observed(target, output.event_shape).flatten()
+        observed = gpytorch.settings.observation_nan_policy._get_observed(target, output.event_shape)
         if not observed.all():
-            return density.log_density_of_some(output.lazy_covariance_matrix, residuals, observed.nonzero()[:, 0])
+            rows = _in_row_order(observed, output).nonzero()[:, 0]
+            return density.log_density_of_some(output.lazy_covariance_matrix, residuals, rows)
     return density.log_density(output.lazy_covariance_matrix, residuals)
 
 
