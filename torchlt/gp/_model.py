@@ -1,6 +1,5 @@
 """What all the models share: data, hyperparameters, fitting, and a posterior that is never stale."""
 
-import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -16,7 +15,7 @@ from torchlt._core.memory import require_memory
 from torchlt._core.random import checksum
 from torchlt._core.ranks import Group, collective, require_same
 from torchlt._evaluation.predictors import fitting
-from torchlt.gp import _chunks, _freshness, _sharing
+from torchlt.gp import _chunks, _freshness, _sharing, _stored
 from torchlt.gp._columns import Columns
 from torchlt.gp._crew import SILENT, Crew
 from torchlt.gp._data import Data, read_inputs
@@ -38,7 +37,6 @@ from torchlt.gp._vecchia.layout import Layouts
 from torchlt.gp._vecchia.method import Vecchia
 from torchlt.likelihoods import FromDistribution
 
-_FORMAT = 2
 _PROBED_ROWS = 4
 
 
@@ -387,7 +385,7 @@ class Model(nn.Module, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         sites = self._sites_to_store()
-        own = {"_cached": None, "_layouts": None, "_sites": sites and tuple(sites), "_format": _FORMAT}
+        own = {"_cached": None, "_layouts": None, "_sites": sites and tuple(sites), "_format": _stored.FORMAT}
         return super().__getstate__() | own  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -404,10 +402,10 @@ class Model(nn.Module, ABC):
     def _description(self) -> dict[str, Any]:
         """What a state_dict needs beside tensors, in built-in types."""
         return {
-            "format": _FORMAT,
+            "format": _stored.FORMAT,
             "columns": self.columns and self.columns.to_state(),
             "neighbours": self.neighbours,
-            "transforms": _transforms(self),
+            "transforms": _stored.transforms_of(self),
         }
 
     def _take_description(self, description: dict[str, Any]) -> None:
@@ -416,11 +414,11 @@ class Model(nn.Module, ABC):
         self.neighbours = description.get("neighbours")
 
     def get_extra_state(self) -> Tensor:
-        """The description as bytes, since much code expects every value of a state_dict to be a tensor."""
-        return torch.frombuffer(bytearray(repr(self._description()).encode()), dtype=torch.uint8)
+        """The model's settings and columns, for its state_dict."""
+        return _stored.written_description(self._description())
 
     def set_extra_state(self, state: Tensor | dict[str, Any]) -> None:
-        self._take_description(_read_description(state))
+        self._take_description(_stored.read_description(state))
         self._cached = None
         self.report = None
 
@@ -430,7 +428,8 @@ class Model(nn.Module, ABC):
             destination[f"{prefix}sites"] = torch.stack(sites)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        _require_same_form(_read_description(state.get(f"{prefix}_extra_state", {})), self)
+        description = _stored.read_description(state.get(f"{prefix}_extra_state", {}))
+        _stored.require_same_form(description, self)
         sites = state.pop(f"{prefix}sites", None)
         self._sites = None if sites is None else Sites(*sites.detach().to(torch.float64, copy=True))
         _sharing.claim(self, list(self.parameters()))
@@ -446,32 +445,6 @@ class Model(nn.Module, ABC):
 def normal(mean: Tensor, root: Tensor) -> gpytorch.distributions.MultivariateNormal:
     """A gpytorch distribution that holds its Cholesky factor, so that it samples exactly at any size."""
     return gpytorch.distributions.MultivariateNormal(mean, CholLinearOperator(TriangularLinearOperator(root)))
-
-
-def _read_description(state: Tensor | dict[str, Any]) -> dict[str, Any]:
-    """Version 1 stored a dictionary, or nothing."""
-    return state if isinstance(state, dict) else ast.literal_eval(bytes(state.byte().tolist()).decode())
-
-
-def _transforms(model: nn.Module) -> dict[str, str]:
-    """The name of what each constraint makes of its raw parameter."""
-    constraints = (
-        (name, part) for name, part in model.named_modules() if isinstance(part, gpytorch.constraints.Interval)
-    )
-    transforms = {name: part._transform for name, part in constraints}
-    return {name: getattr(each, "__name__", type(each).__name__).lower() for name, each in transforms.items()}
-
-
-def _require_same_form(description: dict[str, Any], model: nn.Module) -> None:
-    if description.get("format", 1) > _FORMAT:
-        raise ValueError("this state_dict was written by a later version of torchlt; upgrade to load it")
-    own = _transforms(model)
-    for name, stored in description.get("transforms", {}).items():
-        if own.get(name, stored) != stored:
-            raise ValueError(
-                f"{name} stored its raw values for {stored}, and this model would read them through {own[name]}; "
-                "load into a model that is built as the stored one was"
-            )
 
 
 def _is_closed(likelihood: nn.Module) -> bool:
