@@ -40,7 +40,7 @@ def experiments(**settings):
 def metered(group):
     meter = risk.Meter(ERRORS)
     mine = slice(None) if group is None else slice(group.rank(), None, group.size())
-    meter.update(NETWORK(X[mine]), Y[mine])
+    meter.update(NETWORK[0](X[mine]), Y[mine])  # the batch norm would learn from this rank's rows
     assert meter.compute(group=group).n == meter.compute(group=group).n == 101
     return meter.certificate(group=group)
 
