@@ -6,16 +6,15 @@ B (Λ + sⱼ)⁻¹ Bᵀ.
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._inference import dense
 from torchlt.gp._inference.base import Moments, Problem
 from torchlt.gp._inference.conditioned import Conditioned, left_out_of_gaussian
+from torchlt.gp._inference.evidence import differentiable
 from torchlt.gp._kernels.covariance import Covariance
 
 MATRICES = 4
@@ -83,30 +82,11 @@ class Spectral(Conditioned):
     def left_out(self) -> Moments:
         return left_out_of_gaussian(self.problem, self.alpha, self.precision_diagonal())
 
-
-def log_density(covariance: Covariance, problem: Problem, strict: bool) -> Tensor:
-    with torch.no_grad():
-        found = Spectral(covariance, problem, strict)
-    value: Tensor = _LogDensity.apply(found, problem.noise, problem.y - problem.mean, *covariance.inputs)
-    return value
-
-
-class _LogDensity(torch.autograd.Function):
-    """The gradient to K is ½ Σⱼ (αⱼαⱼᵀ − Rⱼ)."""
-
-    @staticmethod
-    def forward(ctx: Any, found: Spectral, noise: Tensor, residuals: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.found = found
-        ctx.save_for_backward(*inputs)  # so that autograd notices if they change
-        return found.log_evidence.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("a Gaussian process's evidence")
-        found, _ = ctx.found, ctx.saved_tensors
-        alpha, basis = found.alpha, found.basis
+    def gradients(self, upstream: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+        """To the noise, the residuals and the covariance's inputs. The gradient to K is ½ Σⱼ (αⱼαⱼᵀ − Rⱼ)."""
+        alpha, basis = self.alpha, self.basis
         half = upstream[..., None, None] / 2
-        total_weights = found.weights.sum(-1)[..., None, :]
+        total_weights = self.weights.sum(-1)[..., None, :]
 
         def to_matrix() -> Iterator[tuple[slice, Tensor]]:
             for rows in linalg.row_blocks(alpha.shape[-2], alpha.device):
@@ -114,5 +94,11 @@ class _LogDensity(torch.autograd.Function):
                 linalg.subtract_product_(block, basis[..., rows, :] * total_weights, basis[..., : rows.stop, :].mT)
                 yield rows, block.mul_(half)
 
-        to_noise = half * (alpha.square() - found.precision_diagonal())
-        return None, to_noise, -2 * half * alpha, *found.covariance.gradients(to_matrix(), ctx.needs_input_grad[3:])
+        to_noise = half * (alpha.square() - self.precision_diagonal())
+        return to_noise, -2 * half * alpha, *self.covariance.gradients(to_matrix(), wanted)
+
+
+def log_density(covariance: Covariance, problem: Problem, strict: bool) -> Tensor:
+    with torch.no_grad():
+        found = Spectral(covariance, problem, strict)
+    return differentiable(found, [problem.noise, problem.y - problem.mean], covariance.inputs)

@@ -6,17 +6,17 @@ is exactly a Poisson count of 1 for the label and 0 for each other class, at the
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlt import linalg
-from torchlt._core.autograd import refuse_second_derivative
 from torchlt.gp._inference import dense
 from torchlt.gp._inference.base import Moments, Problem
 from torchlt.gp._inference.curvature import Curvature, Diagonal, Signed, Softmax
 from torchlt.gp._inference.curved import Curved, without_own_terms
+from torchlt.gp._inference.evidence import differentiable
 from torchlt.gp._kernels.covariance import Covariance
 
 FAINTEST = 1e-8
@@ -115,19 +115,4 @@ def at_sites(covariance: Covariance, problem: Problem, sites: Sites) -> AtSites:
 
 def with_gradient(posterior: AtSites) -> Tensor:
     """Its ``log_evidence``, differentiable with the sites held fixed."""
-    value: Tensor = _LogIntegral.apply(posterior, posterior.problem.mean, *posterior.covariance.inputs)
-    return value
-
-
-class _LogIntegral(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, posterior: AtSites, *inputs: Tensor) -> Tensor:
-        ctx.posterior = posterior
-        ctx.save_for_backward(*inputs)  # so that autograd notices if they change
-        return posterior.log_evidence.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("a Gaussian process's evidence")
-        posterior, _ = ctx.posterior, ctx.saved_tensors
-        return None, *posterior.gradients(upstream, ctx.needs_input_grad[2:])
+    return differentiable(posterior, [posterior.problem.mean], posterior.covariance.inputs)
