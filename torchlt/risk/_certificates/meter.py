@@ -22,12 +22,12 @@ from torchlt.metrics import Accuracy, Metric
 from torchlt.risk._certificates.certificate import Certificate
 from torchlt.risk._certificates.ranges import example_losses, read_range, require_equal_weights
 from torchlt.risk._certificates.sample import About
-from torchlt.risk._certificates.terms import COUNTED_TARGETS, Terms
+from torchlt.risk._certificates.terms import COUNTED_TARGETS, OWN_EXAMPLE, READS_SIGNS, Terms
 
 _ASSUMPTIONS = (
     "the examples since the last reset are independent draws from the distribution of interest, each counted once, "
     "and came in an order that has nothing to do with their losses",
-    "each prediction depends on its own example alone, and on no randomness shared with others",
+    OWN_EXAMPLE,
 )
 _CPU = torch.device("cpu")
 
@@ -145,7 +145,7 @@ class Meter:
         mean, upper = tally.mean(), tally.anytime_bound(terms.each)
         lower = 1 - tally.reflected().anytime_bound(terms.each) if two_sided else 0.0
         assumptions = [*_ASSUMPTIONS, *[limits.assumption()] * (not self._counts_errors)]
-        assumptions += ["a prediction of −1 means class 0"] * any(signs)
+        assumptions += [READS_SIGNS] * any(signs)
         subject = self._merit or ("error rate" if self._counts_errors else "expected loss")
         subject += COUNTED_TARGETS * any(ignoring)
         about = About(subject, tuple(assumptions), *limits, is_merit=self._merit is not None)

@@ -23,7 +23,7 @@ from torchlt._evaluation.passes import Pass
 from torchlt._evaluation.scorer import Scorer
 from torchlt._evaluation.traits import Loss
 from torchlt.metrics import AUC, Metric
-from torchlt.risk._certificates.terms import GROUPS, INDEPENDENT
+from torchlt.risk._certificates.terms import GROUPS, INDEPENDENT, OWN_EXAMPLE, READS_SIGNS
 
 T = TypeVar("T")
 
@@ -73,12 +73,12 @@ class Stream:
         loader = self.run.reader.loader
         lines = {
             INDEPENDENT.format(GROUPS if self.has_groups else "examples"): True,
-            "each prediction depends on its own example alone, and on no randomness shared with others": True,
+            OWN_EXAMPLE: True,
             **dict.fromkeys(others, True),
             "the sampler chose its rows without regard to what they hold": samplers.is_own_choice(loader.samplers),
             "no two workers or ranks gave the same row, even with other augmentation": loader.names_workers
             or self.run.shards.by_content,
-            "a prediction of −1 means class 0": self.reads_signs,
+            READS_SIGNS: self.reads_signs,
         }
         return tuple(line for line, applies in lines.items() if applies)
 

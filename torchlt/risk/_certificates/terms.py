@@ -8,6 +8,8 @@ from torchlt._core.inputs import as_integer, as_positive
 from torchlt.risk._certificates.certificate import Certificate, shares
 
 INDEPENDENT = "the {} are independent draws from the distribution of interest, in any order"
+OWN_EXAMPLE = "each prediction depends on its own example alone, and on no randomness shared with others"
+READS_SIGNS = "a prediction of −1 means class 0"
 GROUPS = "groups, each counting once whatever its size,"
 COUNTED_TARGETS = ", as a mean over each example's counted targets,"
 _METHODS = (None, "clopper_pearson", "mixture", "kl", "betting")
